@@ -1,0 +1,33 @@
+"""Tie points and two-view geometry on a CPU, under noise, rotation and scale change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tiepoint.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tiepoint.core.camera import Camera
+    from tiepoint.core.result import Result, load
+    from tiepoint.pipeline.match import extract, match
+
+__version__ = "0.1.0"
+__all__ = ["Camera", "InputError", "Result", "extract", "load", "match"]
+
+# Loaded on first use, so that importing the package, and `tiepoint --help`, stay quick.
+_HOMES = {
+    "Camera": "core.camera",
+    "Result": "core.result",
+    "load": "core.result",
+    "extract": "pipeline.match",
+    "match": "pipeline.match",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tiepoint' has no attribute {name!r}")
+    return getattr(import_module(f"tiepoint.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

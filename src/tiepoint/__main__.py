@@ -1,0 +1,6 @@
+"""`python -m tiepoint`."""
+
+from tiepoint.cli.app import main
+
+if __name__ == "__main__":
+    main()

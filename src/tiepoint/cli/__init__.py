@@ -1,0 +1,1 @@
+"""Thin commands. Heavy modules are imported inside them, so that `--help` is quick."""

@@ -1,0 +1,1 @@
+"""Records and geometry primitives. Imports nothing from the rest of the package."""

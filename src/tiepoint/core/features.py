@@ -1,0 +1,79 @@
+"""Keypoints of one image, and correspondences between two. All in full-size image pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+
+from tiepoint.core.transforms import inverses, scales
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """Arrays with a row per item, which are selected and joined together."""
+
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))
+
+    def __getitem__(self, rows: Any) -> Self:
+        return replace(self, **{f.name: getattr(self, f.name)[rows] for f in fields(self)})
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The rows of all `parts`, in order."""
+        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
+
+@dataclass(frozen=True, eq=False)
+class Features(_Rows):
+    """Keypoints, strongest first.
+
+    points (N, 2). frames (N, 2, 2): from the keypoint's own axes to the image's, so its scale and
+    orientation; a unit is about a pixel of the resolution that it was found at. descriptors (N, D):
+    float32 whole numbers, so that their products are exact on any number of threads.
+    """
+
+    points: np.ndarray
+    frames: np.ndarray
+    descriptors: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Matches(_Rows):
+    """Correspondences.
+
+    points0, points1 (N, 2). scores (N,): 0-1, higher is better. affines (N, 2, 2): the local map
+    from image 0 to image 1. covariances (N, 2, 2): of points1 given points0, in px².
+    correlations (N,): of the aligned patches, 0 for a match that has not been aligned.
+    """
+
+    points0: np.ndarray
+    points1: np.ndarray
+    scores: np.ndarray
+    affines: np.ndarray
+    covariances: np.ndarray
+    correlations: np.ndarray
+
+    @classmethod
+    def between(cls, first: Features, second: Features, scores: np.ndarray) -> Self:
+        """Row i of `first` with row i of `second`, each good to about one unit of its frame."""
+        return cls(
+            first.points,
+            second.points,
+            scores,
+            second.frames @ inverses(first.frames),
+            scales(second.frames)[:, None, None] ** 2 * np.eye(2),
+            np.zeros(len(scores)),
+        )
+
+    @classmethod
+    def empty(cls) -> Self:
+        """No matches, in the right shapes."""
+        points, maps = np.zeros((0, 2)), np.zeros((0, 2, 2))
+        return cls(points, points, np.zeros(0), maps, maps, np.zeros(0))
+
+    @property
+    def sigmas(self) -> np.ndarray:
+        """(N,) standard deviation of points1 per axis, in px."""
+        return np.sqrt((self.covariances[:, 0, 0] + self.covariances[:, 1, 1]) / 2)

@@ -1,0 +1,132 @@
+"""What `match` returns, and its files."""
+
+import json
+import os
+import zipfile
+import zlib
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from tiepoint.core.atomic import atomic_path, check_target
+from tiepoint.core.errors import InputError
+from tiepoint.core.image import Noise
+
+FORMAT_VERSION = 1
+SUFFIXES = (".npz", ".csv")
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """Every match that reached estimation: points (N, 2), scores (N,) and the (N,) bool `inliers`."""
+
+    points0: np.ndarray
+    points1: np.ndarray
+    scores: np.ndarray
+    inliers: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """Tie points and geometry, or the `reason` that there are none. True when `ok`.
+
+    confidence: the probability that the geometry is right.
+    model: similarity, affine, homography, fundamental or essential; None without a match.
+    case: general, planar, rotation or identical; None without a match.
+    H, F, E (3, 3), R (3, 3), t (3,): x1 ~ H x0, x1ᵀ F x0 = 0, X1 = R X0 + t with |t| = 1. Each is
+        None where the pair does not determine it. Under lens distortion, H and F relate
+        `Camera.undistort`ed points.
+    size0, size1: (width, height) of the upright images.
+    """
+
+    ok: bool
+    reason: str
+    confidence: float
+    candidates: Candidates
+    size0: tuple[int, int]
+    size1: tuple[int, int]
+    noise0: Noise
+    noise1: Noise
+    model: str | None = None
+    case: str | None = None
+    H: np.ndarray | None = None
+    F: np.ndarray | None = None
+    E: np.ndarray | None = None
+    R: np.ndarray | None = None
+    t: np.ndarray | None = None
+
+    @property
+    def points0(self) -> np.ndarray:
+        """The inliers in image 0: (N, 2) float (x, y), with the top-left pixel's centre at (0, 0)."""
+        return self.candidates.points0[self.candidates.inliers]
+
+    @property
+    def points1(self) -> np.ndarray:
+        """The same points in image 1."""
+        return self.candidates.points1[self.candidates.inliers]
+
+    @property
+    def scores(self) -> np.ndarray:
+        """(N,) in 0-1, higher is better."""
+        return self.candidates.scores[self.candidates.inliers]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        found = f"model={self.model!r}, points={len(self.scores)}, confidence={self.confidence:.3f}"
+        return f"Result(ok={self.ok}, {found}, reason={self.reason!r})"
+
+    def _values(self) -> dict[str, Any]:
+        inliers = {"points0": self.points0, "points1": self.points1, "scores": self.scores}
+        return asdict(self) | inliers
+
+    def to_json(self) -> str:
+        """Every field under its own name, with arrays as lists."""
+        return json.dumps(self._values(), default=np.ndarray.tolist, allow_nan=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write everything to a .npz file, or the tie points to a .csv file, atomically."""
+        suffix = check_target(path, SUFFIXES)
+        with atomic_path(path) as partial, partial.open("wb") as file:
+            if suffix == ".csv":
+                rows = np.column_stack([self.points0, self.points1, self.scores])
+                np.savetxt(file, rows, "%.4f", ",", header="x0,y0,x1,y1,score", comments="")
+                return
+            values = self._values()
+            values |= {
+                f"candidates_{key}": value for key, value in values.pop("candidates").items()
+            }
+            arrays = {key: value for key, value in values.items() if isinstance(value, np.ndarray)}
+            rest = json.dumps({key: value for key, value in values.items() if key not in arrays})
+            np.savez_compressed(
+                file, allow_pickle=False, format_version=FORMAT_VERSION, metadata=rest, **arrays
+            )
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """Read a .npz file written by `Result.save`."""
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
+            if (version := int(stored["format_version"])) > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format version {version}: upgrade Tiepoint to read it"
+                )
+            values = dict(stored) | json.loads(str(stored["metadata"]))
+        values["candidates"] = Candidates(
+            *(values[f"candidates_{f.name}"] for f in fields(Candidates))
+        )
+        for side in "01":
+            values[f"size{side}"] = tuple(values[f"size{side}"])
+            values[f"noise{side}"] = Noise(**values[f"noise{side}"])
+        return Result(**{field.name: values[field.name] for field in fields(Result)})
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is damaged, or is not a .npz result of Tiepoint") from error

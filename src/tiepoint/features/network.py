@@ -1,0 +1,121 @@
+"""Keypoints and descriptors from our network, in int8 on ONNX Runtime."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from tiepoint.core.compiled import kernel
+from tiepoint.core.features import Features
+from tiepoint.core.transforms import turn
+from tiepoint.core.view import View
+from tiepoint.features.contrast import normalize_contrast
+from tiepoint.features.runtime import SHIPPED_WEIGHTS, load_network
+
+NETWORK_FILE = "network.onnx"
+DESCRIPTOR_LENGTH = 512
+MIN_STRENGTH = 0.1
+MIN_RANGE = 4  # grey levels around a keypoint
+BORDER_PX = 4
+MASK_MARGIN_PX = 6
+_NEARBY = np.ones((7, 7), np.uint8)
+
+
+@dataclass(frozen=True)
+class NetworkExtractor:
+    """Runs the network in the folder `weights`."""
+
+    weights: Path = SHIPPED_WEIGHTS
+
+    def __call__(self, view: View, limit: int) -> Features:
+        """The best `limit` keypoints of a view whose sides are multiples of 16."""
+        image = normalize_contrast(view.pixels * np.float32(1 / 255), view.valid)
+        network = load_network(self.weights / NETWORK_FILE)
+        corners, fine, coarse, trust = network.run(None, {"image": image[None, None]})
+        corners = cv2.GaussianBlur(corners[0], (3, 3), 0.5)
+        points, strengths = find_peaks(corners, MIN_STRENGTH, BORDER_PX // 2)
+        points = points * 2 + 0.5
+        x, y = (points + 0.5).astype(int).T
+        scores = strengths / (1 + np.exp(-trust[0][y // 8, x // 8].mean(1)))
+        # Blank areas have nothing to match by but their distance from the border.
+        scores *= cv2.morphologyEx(view.pixels, cv2.MORPH_GRADIENT, _NEARBY)[y, x] >= MIN_RANGE
+        if (interior := view.interior(MASK_MARGIN_PX)) is not None:
+            scores *= interior[y, x] > 0
+        best = np.argsort(-scores, kind="stable")[: min(limit, np.count_nonzero(scores))]
+        points = points[best]
+        frames = np.broadcast_to(np.eye(2), (len(points), 2, 2))
+        return Features(*view.map_back(points, frames), describe(fine[0], coarse[0], points))
+
+
+def quarter_turned(features: Features, turns: int) -> Features:
+    """The features as if their view had first been turned by `np.rot90(pixels, turns)`."""
+    shift = turns * features.descriptors.shape[1] // 4
+    return replace(
+        features,
+        frames=features.frames @ turn(turns * np.pi / 2),
+        descriptors=np.roll(features.descriptors, shift, axis=1),
+    )
+
+
+@kernel
+def find_peaks(strength: np.ndarray, floor: float, border: int) -> tuple[np.ndarray, np.ndarray]:
+    """3×3 maxima above `floor`: sub-pixel (x, y), (N, 2), and their values. `border` is 1 or more."""
+    height, width = strength.shape
+    found = np.empty((height * width // 4 + height + width, 3))
+    count = 0
+    for y in range(border, height - border):
+        up, row, down = strength[y - 1], strength[y], strength[y + 1]
+        for x in range(border, width - border):
+            value = row[x]
+            # Ties go to the first of the equal pixels.
+            before = max(up[x - 1], up[x], up[x + 1], row[x - 1], floor)
+            after = max(row[x + 1], down[x - 1], down[x], down[x + 1])
+            if (value > before) & (value >= after):
+                dx = _vertex(value - row[x - 1], value - row[x + 1])
+                dy = _vertex(value - up[x], value - down[x])
+                found[count, 0], found[count, 1], found[count, 2] = x + dx, y + dy, value
+                count += 1
+    return found[:count, :2], found[:count, 2]
+
+
+@kernel
+def _vertex(drop_before: float, drop_after: float) -> float:
+    """Offset of a parabola's top from the middle one of three samples."""
+    offset = (drop_before - drop_after) / (2 * (drop_before + drop_after) + 1e-9)
+    return min(max(offset, -0.5), 0.5)  # rounding can throw a near tie far off
+
+
+@kernel
+def _sample(maps: np.ndarray, x: float, y: float, stride: int, out: np.ndarray) -> None:
+    """Bilinear values of (H, W, C) `maps` at a pixel, into `out` (4, C/4)."""
+    height, width, channels = maps.shape
+    x = min(max((x + 0.5) / stride - 0.5, 0.0), width - 1.001)
+    y = min(max((y + 0.5) / stride - 0.5, 0.0), height - 1.001)
+    col, row = int(x), int(y)
+    fx, fy = np.float32(x - col), np.float32(y - row)
+    for group in range(4):
+        for k in range(channels // 4):
+            c = group * (channels // 4) + k
+            top = maps[row, col, c] + fx * (maps[row, col + 1, c] - maps[row, col, c])
+            low = maps[row + 1, col, c] + fx * (maps[row + 1, col + 1, c] - maps[row + 1, col, c])
+            out[group, k] = top + fy * (low - top)
+
+
+@kernel
+def describe(fine: np.ndarray, coarse: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Descriptors (N, D) from channels-last maps at strides 4 and 8, in four groups by turn."""
+    split, length = fine.shape[2] // 4, fine.shape[2] + coarse.shape[2]
+    descriptors = np.empty((len(points), length), np.float32)
+    groups = np.empty((4, length // 4), np.float32)
+    values = groups.reshape(length)
+    for i in range(len(points)):
+        _sample(fine, points[i, 0], points[i, 1], 4, groups[:, :split])
+        _sample(coarse, points[i, 0], points[i, 1], 8, groups[:, split:])
+        power = 1e-12
+        for k in range(length):
+            power += values[k] * values[k]
+        gain = DESCRIPTOR_LENGTH / np.sqrt(power)
+        for k in range(length):
+            descriptors[i, k] = np.rint(values[k] * gain)
+    return descriptors

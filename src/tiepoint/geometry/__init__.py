@@ -1,0 +1,1 @@
+"""From correspondences to refined points, a model and a verdict."""

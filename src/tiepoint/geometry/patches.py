@@ -1,0 +1,180 @@
+"""Affine alignment of one patch to another (Gruen, 1985), inverse compositional, compiled."""
+
+import numpy as np
+
+from tiepoint.core.compiled import kernel
+
+ITERATIONS = 8
+CONVERGED = 0.02  # patch samples
+SHAPE_PRIOR = 12.0  # holds the affine map near its first guess where the texture cannot
+RESIDUAL_AREA = 4.0  # samples per independent residual: interpolation and blur correlate them
+
+
+@kernel
+def _sample(image: np.ndarray, warp: np.ndarray, radius: int, out: np.ndarray) -> bool:
+    """Bilinear values on the grid `warp` · (i, j, 1), clamped. False if its centre is outside."""
+    height, width = image.shape
+    if not (0 <= warp[0, 2] <= width - 1 and 0 <= warp[1, 2] <= height - 1):
+        return False
+    if not abs(warp[0, 0]) + abs(warp[0, 1]) + abs(warp[1, 0]) + abs(warp[1, 1]) < 64:
+        return False
+    flat = image.reshape(-1)
+    right, bottom = width - 1.001, height - 1.001
+    stride, one = np.uint64(width), np.uint64(1)  # unsigned indices need no wrap-around test
+    k = np.uint64(0)
+    for j in range(-radius, radius + 1):
+        x0, y0 = warp[0, 2] + warp[0, 1] * j, warp[1, 2] + warp[1, 1] * j
+        for i in range(-radius, radius + 1):
+            x, y = (
+                min(max(x0 + warp[0, 0] * i, 0.0), right),
+                min(max(y0 + warp[1, 0] * i, 0.0), bottom),
+            )
+            column, row = np.int64(x), np.int64(y)
+            fx, fy = np.float32(x - column), np.float32(y - row)
+            at = np.uint64(row * width + column)
+            a, b = np.float32(flat[at]), np.float32(flat[at + one])
+            c, d = np.float32(flat[at + stride]), np.float32(flat[at + stride + one])
+            top = a + fx * (b - a)
+            out[k] = top + fy * (c + fx * (d - c) - top)
+            k += one
+    return True
+
+
+@kernel
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    total = np.float32(0)
+    for k in range(len(a)):
+        total += a[k] * b[k]
+    return total
+
+
+@kernel
+def _standardize(values: np.ndarray, weights: np.ndarray) -> float:
+    """To zero mean and unit deviation under `weights`, which sum to 1. Returns the old deviation."""
+    mean, power = np.float32(_dot(values, weights)), np.float32(1e-6)
+    for k in range(len(values)):
+        power += weights[k] * (values[k] - mean) ** 2
+    gain = np.float32(1 / np.sqrt(power))
+    for k in range(len(values)):
+        values[k] = (values[k] - mean) * gain
+    return np.sqrt(power)
+
+
+@kernel
+def _gradients(values: np.ndarray, side: int, gx: np.ndarray, gy: np.ndarray) -> None:
+    """Central differences; the patch's outer ring gets nonsense, and has no weight."""
+    left, right = values[side - 1 :], values[side + 1 :]
+    below, inner_x, inner_y = values[2 * side :], gx[side:], gy[side:]
+    for k in range(len(below)):
+        inner_x[k] = np.float32(0.5) * (right[k] - left[k])
+        inner_y[k] = np.float32(0.5) * (below[k] - values[k])
+
+
+@kernel
+def _invert(matrix: np.ndarray) -> None:
+    """In place, for a positive definite matrix."""
+    size = len(matrix)
+    for p in range(size):
+        pivot = 1 / matrix[p, p]
+        matrix[p, p] = 1
+        for c in range(size):
+            matrix[p, c] *= pivot
+        for r in range(size):
+            if r != p:
+                factor, matrix[r, p] = matrix[r, p], 0
+                for c in range(size):
+                    matrix[r, c] -= factor * matrix[p, c]
+
+
+def window(radius: int) -> np.ndarray:
+    """(3, S²) float32: x, y and the Gaussian weight of each sample of a patch, S = 2·radius + 1."""
+    y, x = np.mgrid[-radius : radius + 1, -radius : radius + 1].reshape(2, -1)
+    weights = np.exp(-(x * x + y * y) / (0.9 * radius**2)) * (np.maximum(abs(x), abs(y)) < radius)
+    return np.array([x, y, weights / weights.sum()], np.float32)
+
+
+@kernel
+def align_patches(
+    image0: np.ndarray, image1: np.ndarray, warps0: np.ndarray, warps1: np.ndarray, grid: np.ndarray
+) -> np.ndarray:
+    """Move each of `warps1` (N, 2, 3), in place, until its patch looks like that of `warps0`.
+
+    A warp takes the samples of `grid`, a `window`, to pixels of its uint8 image. Brightness and
+    contrast are free. Returns (N, 4): the correlation, or 0 on failure, and the xx, xy and yy
+    entries of the information matrix of the patch's position, in samples.
+    """
+    xs, ys, weights = grid[0], grid[1], grid[2]
+    count = len(xs)
+    side = int(np.sqrt(count) + 0.5)
+    radius = side // 2
+    independent = 1 / (_dot(weights, weights) * RESIDUAL_AREA)
+    results = np.zeros((len(warps0), 4))
+    work = np.zeros((7, count), np.float32)
+    template, patch, residual = work[0], work[1], work[2]
+    gx, gy, hx, hy = work[3], work[4], work[5], work[6]
+    steepest, weighted = np.empty((6, count), np.float32), np.empty((6, count), np.float32)
+    inverse, pull, step, drift = np.empty((6, 6)), np.empty(6), np.empty(6), np.empty(6)
+    prior = SHAPE_PRIOR / independent
+    for n in range(len(warps0)):
+        warp = warps1[n]
+        if (
+            not _sample(image0, warps0[n], radius, template)
+            or _standardize(template, weights) < 0.3
+        ):
+            continue
+        _gradients(template, side, gx, gy)
+        for k in range(count):
+            steepest[0, k], steepest[1, k] = gx[k], gy[k]
+            steepest[2, k], steepest[3, k] = gx[k] * xs[k], gx[k] * ys[k]
+            steepest[4, k], steepest[5, k] = gy[k] * xs[k], gy[k] * ys[k]
+        for p in range(6):
+            # Only what brightness and contrast cannot explain tells where the patch is.
+            mean, gain = np.float32(_dot(steepest[p], weights)), np.float32(0)
+            for k in range(count):
+                gain += weights[k] * steepest[p, k] * template[k]
+            for k in range(count):
+                weighted[p, k] = weights[k] * (steepest[p, k] - mean - gain * template[k])
+            for q in range(p + 1):
+                inverse[p, q] = inverse[q, p] = _dot(weighted[p], steepest[q])
+            inverse[p, p] += 1e-4 if p < 2 else prior
+            drift[p] = 0
+        _invert(inverse)
+        correlation = 0.0
+        for iteration in range(ITERATIONS):
+            if not _sample(image1, warp, radius, patch):
+                correlation = 0.0
+                break
+            _standardize(patch, weights)
+            for k in range(count):
+                residual[k] = weights[k] * patch[k]
+            correlation = _dot(residual, template)
+            if correlation < (0.0 if iteration < 2 else 0.3):
+                break
+            for p in range(6):
+                pull[p] = _dot(weighted[p], patch) / max(correlation, 0.6)
+                if p >= 2:
+                    pull[p] -= prior * drift[p]
+            for p in range(6):
+                step[p] = 0
+                for q in range(6):
+                    step[p] += inverse[p, q] * pull[q]
+                drift[p] += step[p]
+            for r in range(2):  # compose with the step's inverse, to first order
+                a, b = warp[r, 0], warp[r, 1]
+                warp[r, 0], warp[r, 1] = (
+                    a - a * step[2] - b * step[4],
+                    b - a * step[3] - b * step[5],
+                )
+                warp[r, 2] -= a * step[0] + b * step[1]
+            if step[0] ** 2 + step[1] ** 2 < CONVERGED**2:
+                break
+        if correlation <= 0:
+            continue
+        # Gradients that both patches share: noise has gradients too, but they hold nothing in place.
+        _gradients(patch, side, hx, hy)
+        precision = independent / (2 * (1 - min(correlation, 0.999)))
+        results[n, 0] = correlation
+        results[n, 1] = precision * _dot(weighted[0], hx)
+        results[n, 2] = precision * (_dot(weighted[0], hy) + _dot(weighted[1], hx)) / 2
+        results[n, 3] = precision * _dot(weighted[1], hy)
+    return results

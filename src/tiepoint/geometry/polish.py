@@ -1,0 +1,69 @@
+"""Robust least squares for any model, with each match weighted by its own covariance.
+
+PoseLib's refinement gives all matches one weight, and ours differ a hundredfold in variance.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from tiepoint.core.features import Matches
+from tiepoint.geometry.models import Model
+from tiepoint.geometry.residuals import normal_equations
+
+M = TypeVar("M", bound=Model, covariant=True)
+
+INLIER_SIGMAS = 3.0
+LOSS_SCALE = 1.5
+ROUNDS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Fit(Generic[M]):
+    """A model, each match's (N,) error in standard deviations, and the parameters' covariance."""
+
+    model: M
+    errors: np.ndarray
+    covariance: np.ndarray
+
+    @property
+    def inliers(self) -> np.ndarray:
+        """(N,) bool."""
+        return self.errors < INLIER_SIGMAS
+
+    @property
+    def support(self) -> float:
+        """The number of inliers, each counted by how well it fits."""
+        return _support(self.errors)
+
+
+def _support(errors: np.ndarray) -> float:
+    return float(_agreement(errors).sum())
+
+
+def _agreement(errors: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.square(errors / LOSS_SCALE))
+
+
+def polish(model: M, matches: Matches, rounds: int = ROUNDS) -> Fit[M]:
+    """Minimise the Geman-McClure loss by reweighted Gauss-Newton steps."""
+    errors = model.errors(matches)
+    support = _support(errors)
+    identity = np.eye(len(model.tangents))
+    information = identity * 1e-9
+    for _ in range(rounds):
+        sums = normal_equations(model.terms(matches), model.tangents, _agreement(errors) ** 2)
+        information = sums[:, :-1] + identity * (1e-12 * sums.trace() + 1e-9)
+        step = -np.linalg.solve(information, sums[:, -1])
+        before = support
+        # Reweighting takes steps that are too short, so try a longer one first.
+        for length in (1.5, 0.8, 0.2):
+            trial = model.moved(length * step)
+            trial_errors = trial.errors(matches)
+            if _support(trial_errors) > before:
+                model, errors, support = trial, trial_errors, _support(trial_errors)
+                break
+        if support - before < 0.02:
+            break
+    return Fit(model, errors, np.linalg.inv(information))

@@ -1,0 +1,171 @@
+"""How far to believe a geometry.
+
+Two logistic models, fitted by `tiepoint.training.calibrate`, turn the evidence into probabilities:
+that the images show one scene at all, and that the geometry is then right.
+"""
+
+import json
+from dataclasses import astuple, dataclass
+from functools import cache
+from math import lgamma
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from tiepoint.core.features import Matches
+from tiepoint.core.transforms import scales, transform
+from tiepoint.geometry.estimate import Geometry, Problem
+from tiepoint.geometry.models import Essential, Planar
+from tiepoint.geometry.polish import INLIER_SIGMAS, Fit
+
+CALIBRATION = Path(__file__).parent.parent / "weights" / "verdict.json"
+ACCEPT = 0.5
+CELLS_PER_DIAGONAL = 40  # matches within one cell share their pixels, and count once
+MIN_CELL_PX = 8
+# An error beyond these makes a geometry wrong: of a pose, and per 1,000 px of diagonal.
+WRONG_DEGREES = 20.0
+WRONG_PX = 10.0
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the matches that were found without the geometry's help say about it.
+
+    places, aligned_places: grid cells that hold an inlier, and an inlier whose patches align.
+    surprise: -ln of the number of times that chance would give so many places.
+    share: of all aligned matches, the inliers. correlation, score: their means.
+    coverage: the share of the overlap's detail that they reach. spread: their hull's share of an image.
+    slack: the model's standard error, as a share of the error that would make it wrong.
+    lead: the support that it has over a rival pose, as a share of its own.
+    """
+
+    places: int = 0
+    aligned_places: int = 0
+    surprise: float = 0.0
+    share: float = 0.0
+    correlation: float = 0.0
+    score: float = 0.0
+    coverage: float = 0.0
+    spread: float = 0.0
+    slack: float = 1.0
+    lead: float = 0.0
+    planar: bool = False
+
+    def vector(self) -> np.ndarray:
+        """The inputs of the logistic models, the last of which is the constant."""
+        (
+            places,
+            aligned,
+            surprise,
+            share,
+            correlation,
+            score,
+            coverage,
+            spread,
+            slack,
+            lead,
+            planar,
+        ) = astuple(self)
+        logs = np.log(
+            [1 + places, 1 + aligned, 1 + max(surprise, 0), coverage + 0.02, spread + 0.01]
+        )
+        return np.array(
+            [
+                *logs,
+                share,
+                correlation,
+                score,
+                np.log(np.clip(slack, 0.01, 3)),
+                min(lead, 0.2),
+                planar,
+                1,
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`related`: the probability of one scene. `confidence`: of one scene and the right geometry."""
+
+    evidence: Evidence = Evidence()
+    related: float = 0.0
+    confidence: float = 0.0
+
+    @property
+    def accepted(self) -> bool:
+        """Whether to report a match."""
+        return self.confidence >= ACCEPT
+
+
+@cache
+def _calibration() -> np.ndarray:
+    stored = json.loads(CALIBRATION.read_text())
+    return np.array([stored["related"], stored["right"]])
+
+
+def judge(evidence: Evidence) -> Verdict:
+    """Turn evidence into probabilities."""
+    related, right = 0.5 + 0.5 * np.tanh(_calibration() @ evidence.vector() / 2)
+    return Verdict(evidence, float(related), float(related * right))
+
+
+def weigh(
+    geometry: Geometry, pool: Matches, inliers: np.ndarray, problem: Problem, coverage: float
+) -> Evidence:
+    """The evidence in `pool`, of which the (N,) `inliers`, not all false, fit `geometry`."""
+    model, aligned = geometry.fit.model, pool.correlations > 0
+    zoom = float(np.median(scales(pool.affines[inliers])))
+    diagonal = min(np.hypot(*problem.size1), np.hypot(*problem.size0) * zoom)
+    side = max(diagonal / CELLS_PER_DIAGONAL, MIN_CELL_PX * max(1, zoom))
+    cells = np.floor(pool.points1 / side) @ [1, 1j]
+    places = len(np.unique(cells[inliers]))
+
+    # The filters pass only matches that move with their neighbours, so chance has a cell to miss by.
+    band = 2 * INLIER_SIGMAS * np.median(problem.weighed(pool[inliers], model).sigmas) / (2 * side)
+    planar = isinstance(model, Planar)
+    chance = min(band, 0.9) ** (2 if planar else 1)
+    free = len(model.tangents) / (2 if planar else 1)
+    tried = len(np.unique(cells))
+    surprise = -(places - free) * np.log(chance) - _log_choose(tried, places)
+
+    hulls = [
+        cv2.contourArea(cv2.convexHull(points[inliers].astype(np.float32))) / np.prod(size)
+        for points, size in ((pool.points0, problem.size0), (pool.points1, problem.size1))
+    ]
+    return Evidence(
+        places=places,
+        aligned_places=len(np.unique(cells[inliers & aligned])),
+        surprise=float(surprise),
+        share=float((inliers & aligned).sum() / (aligned.sum() + 2)),
+        correlation=float(pool.correlations[inliers].mean()),
+        score=float(pool.scores[inliers].mean()),
+        coverage=coverage,
+        spread=float(max(hulls)),
+        slack=_slack(geometry.fit, problem, places),
+        lead=min(geometry.lead / geometry.fit.support, 1),
+        planar=planar,
+    )
+
+
+def _log_choose(n: int, k: int) -> float:
+    return lgamma(n + 1) - lgamma(k + 1) - lgamma(n - k + 1)
+
+
+def _slack(fit: Fit, problem: Problem, places: int) -> float:
+    variances, axes = np.linalg.eigh(fit.covariance)
+    deviation = np.sqrt(max(variances[-1], 0))
+    if isinstance(fit.model, Essential):
+        return float(np.degrees(deviation) / WRONG_DEGREES)
+    if not isinstance(fit.model, Planar):
+        return 1 / places  # F has no one measure of error: this is about what poses show
+    grid = np.mgrid[0:1:12j, 0:1:12j].reshape(2, -1).T * problem.size0
+    there = transform(fit.model.matrix, grid)
+    seen = ((there > 0) & (there < problem.size1)).all(1)
+    if not seen.any():
+        return 1 / places
+    shaken = transform(fit.model.moved(axes[:, -1] * min(deviation, 1)).matrix, grid[seen])
+    error = np.linalg.norm(shaken - there[seen], axis=1).mean()
+    return float(
+        np.nan_to_num(error, nan=1e3) / (WRONG_PX * max(1, np.hypot(*problem.size1) / 1000))
+    )

@@ -1,0 +1,53 @@
+"""What EXIF says about which way is up, and about the lens."""
+
+from dataclasses import replace
+
+import numpy as np
+from PIL.ExifTags import IFD, Base
+from PIL.Image import Exif
+
+from tiepoint.core.camera import Camera
+from tiepoint.io.decoded import Decoded
+
+FULL_FRAME_DIAGONAL_MM = float(np.hypot(36, 24))
+MM_PER_UNIT = {2: 25.4, 3: 10.0, 4: 1.0, 5: 0.001}
+
+
+def apply_exif(stored: Decoded, exif: Exif) -> Decoded:
+    """The image turned upright, with the camera that its tags imply."""
+    orientation = exif.get(Base.Orientation, 1)
+    bands = upright(stored.bands, orientation)
+    valid = None if stored.valid is None else upright(stored.valid, orientation)
+    return replace(
+        stored, bands=bands, valid=valid, camera=_camera(exif, bands.shape[1], len(bands))
+    )
+
+
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Stored pixels (H, W, ...) as they are meant to be seen."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
+
+
+def _camera(exif: Exif, width: int, height: int) -> Camera | None:
+    tags = dict(exif) | exif.get_ifd(IFD.Exif)
+
+    def number(tag: int) -> float:
+        try:
+            return float(tags.get(tag, 0))
+        except (TypeError, ValueError):  # a damaged tag must not make the picture unreadable
+            return 0.0
+
+    focal = number(Base.FocalLengthIn35mmFilm) * np.hypot(width, height) / FULL_FRAME_DIAGONAL_MM
+    if not focal > 0:
+        unit = MM_PER_UNIT.get(tags.get(Base.FocalPlaneResolutionUnit, 2), np.inf)
+        focal = number(Base.FocalLength) * number(Base.FocalPlaneXResolution) / unit
+        # The resolution is that of the picture as taken, which may since have been resized.
+        if taken := max(number(Base.ExifImageWidth), number(Base.ExifImageHeight)):
+            focal *= max(width, height) / taken
+    if not 0 < focal < np.inf:
+        return None
+    return Camera(focal, focal, (width - 1) / 2, (height - 1) / 2, size=(width, height))

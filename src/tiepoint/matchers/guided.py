@@ -1,0 +1,85 @@
+"""Guided matching: look for each keypoint where the verified matches around it say it must be."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tiepoint.core.compiled import kernel
+from tiepoint.core.features import Features, Matches
+from tiepoint.core.transforms import scales
+
+TAKEN = 3.0  # frame units: a keypoint this near to a match has been matched already
+NEAR, FURTHER = (
+    5.0,
+    0.3,
+)  # the search radius: frame units, and a share of the distance to the anchor
+MIN_COSINE = 0.55
+
+
+def guided_matches(
+    first: Features, second: Features, anchors: Matches, taken: np.ndarray
+) -> Matches:
+    """Unverified matches for the keypoints of `first` that are not near the (M, 2) points `taken`.
+
+    Each takes the most similar keypoint of `second` near the place that the nearest of `anchors`
+    predicts. Failing that, one that is close to its anchor takes the predicted place itself.
+    """
+    units = scales(first.frames)
+    first = first[_nearest(first.points, taken)[1] > TAKEN * units]
+    units = scales(first.frames)
+    index, distances = _nearest(first.points, anchors.points0)
+    anchors = anchors[index]
+    offsets = np.einsum("nij,nj->ni", anchors.affines, first.points - anchors.points0)
+    predicted = anchors.points1 + offsets
+    zoom = scales(anchors.affines)
+    radii = (NEAR * units + FURTHER * distances) * zoom
+    chosen, cosines = _most_similar(
+        first.descriptors, predicted, radii, second.descriptors, second.points
+    )
+    found = cosines > MIN_COSINE
+    predicted[found] = second.points[chosen[found]]
+    matches = replace(
+        anchors,
+        points0=first.points,
+        points1=predicted,
+        scores=np.clip(cosines, 0, 1) * anchors.scores,
+        covariances=(units * zoom)[:, None, None] ** 2 * np.eye(2),
+        correlations=np.zeros(len(first)),
+    )
+    return matches[found | (distances < 20 * units)]
+
+
+@kernel
+def _nearest(points: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    index, distances = np.zeros(len(points), np.int64), np.empty(len(points))
+    for i in range(len(points)):
+        least = np.inf
+        for j in range(len(others)):
+            square = (points[i, 0] - others[j, 0]) ** 2 + (points[i, 1] - others[j, 1]) ** 2
+            if square < least:
+                least, index[i] = square, j
+        distances[i] = np.sqrt(least)
+    return index, distances
+
+
+@kernel
+def _most_similar(
+    wanted: np.ndarray,
+    centres: np.ndarray,
+    radii: np.ndarray,
+    offered: np.ndarray,
+    points: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    chosen, cosines = np.zeros(len(wanted), np.int64), np.zeros(len(wanted))
+    for i in range(len(wanted)):
+        x, y, reach = centres[i, 0], centres[i, 1], radii[i] ** 2
+        for j in range(len(offered)):
+            if (points[j, 0] - x) ** 2 + (points[j, 1] - y) ** 2 < reach:
+                product = own = theirs = np.float32(0)
+                for k in range(wanted.shape[1]):
+                    a, b = wanted[i, k], offered[j, k]
+                    product, own, theirs = product + a * b, own + a * a, theirs + b * b
+                cosine = product / np.sqrt(np.float64(own) * theirs + 1)
+                if cosine > cosines[i]:
+                    chosen[i], cosines[i] = j, cosine
+    return chosen, cosines

@@ -1,0 +1,1 @@
+"""The search that ties the stages together."""

@@ -1,0 +1,124 @@
+"""The ways of looking for matches. Each does nothing where it cannot help."""
+
+from collections.abc import Callable, Iterable
+from itertools import product
+
+import numpy as np
+
+from tiepoint.matchers.base import Matcher
+from tiepoint.pipeline.prepare import Prepared
+from tiepoint.pipeline.search import Probe, Search
+from tiepoint.pipeline.shots import Shot, overall_map, overlap_shots, standard_shot
+
+Attempt = Callable[[Search, Matcher], None]
+
+KEYPOINTS = 1536
+PROBE_KEYPOINTS = 768
+INVARIANT_ZOOM = 1.5  # SIFT and ORB find their own scales, and need the finest
+CLEAR_STRENGTH = 100
+MIN_STRENGTH = 2.0
+MIN_GUIDES = 6
+SAME_MAP = 0.12
+
+
+def _best_of(
+    search: Search, matcher: Matcher, views: Iterable[tuple[Shot, Shot]], limit: int
+) -> None:
+    """Try each pair of views under all quarter turns with `limit` keypoints; follow up the best."""
+    usable = [pair for pair in views if all(shot.renderable for shot in pair)]
+    probes = [Probe(*pair, turns) for pair, turns in product(usable, range(4))]
+    strengths = [finding.strength for finding in search.run(matcher, probes, limit)]
+    if max(strengths, default=0) >= MIN_STRENGTH:
+        search.add(*search.run(matcher, [probes[np.argmax(strengths)]], 2 * KEYPOINTS))
+        rematch(search, matcher)
+
+
+def _lost(search: Search, matcher: Matcher) -> bool:
+    """Whether the turn and zoom between the images are still unknown, and matter."""
+    evidence = search.verdict.evidence
+    return not matcher.invariant and not (evidence.aligned_places >= 30 and evidence.share > 0.4)
+
+
+def first_shot(image: Prepared, matcher: Matcher) -> Shot:
+    """The view that every search begins with."""
+    return standard_shot(image, INVARIANT_ZOOM if matcher.invariant else 1)
+
+
+def upright(search: Search, matcher: Matcher) -> None:
+    """The two images as they are, or under the quarter turn that matches best."""
+    views = first_shot(search.first, matcher), first_shot(search.second, matcher)
+    if not all(shot.renderable for shot in views):
+        return
+    [best] = search.run(matcher, [Probe(*views)], KEYPOINTS)
+    if best.strength < CLEAR_STRENGTH and not matcher.invariant:
+        quick = search.run(matcher, [Probe(*views, turns) for turns in range(4)], PROBE_KEYPOINTS)
+        if turns := int(np.argmax([finding.strength for finding in quick])):
+            [turned] = search.run(matcher, [Probe(*views, turns)], KEYPOINTS)
+            best = max(best, turned, key=lambda finding: finding.strength)
+    search.add(best)
+
+
+def diagonal(search: Search, matcher: Matcher) -> None:
+    """Half-way between the quarter turns."""
+    if _lost(search, matcher):
+        views = standard_shot(search.first), standard_shot(search.second, 1, 45)
+        _best_of(search, matcher, [views], PROBE_KEYPOINTS)
+
+
+def _gaps(search: Search, larger: float, smaller: Iterable[float]) -> list[tuple[Shot, Shot]]:
+    """One image at the zoom `larger`, the other at each of `smaller`, in either order."""
+    whole0, whole1 = standard_shot(search.first, larger), standard_shot(search.second, larger)
+    views = []
+    for zoom, degrees in product(smaller, (0, 45)):
+        views.append((standard_shot(search.first, zoom, degrees), whole1))
+        views.append((whole0, standard_shot(search.second, zoom, degrees)))
+    return views
+
+
+def zooms(search: Search, matcher: Matcher) -> None:
+    """Scale gaps of about 2 and 4, at any turn."""
+    if _lost(search, matcher):
+        _best_of(search, matcher, _gaps(search, 1, (1 / 2, 1 / 4)), KEYPOINTS)
+
+
+def far_zooms(search: Search, matcher: Matcher) -> None:
+    """Scale gaps of about 4 and 8, with the wider picture seen in more detail."""
+    if _lost(search, matcher) and search.verdict.related < 0.9:
+        _best_of(search, matcher, _gaps(search, 1.8, (0.45, 0.25)), 4096)
+
+
+def tilts(search: Search, matcher: Matcher, tilt: float = 2.5, directions: int = 4) -> None:
+    """One image squeezed along each of several directions, as a slanted camera would (ASIFT)."""
+    if _lost(search, matcher):
+        whole0, whole1 = standard_shot(search.first), standard_shot(search.second)
+        views = []
+        for axis in np.arange(directions) * 180 / directions:
+            views.append((standard_shot(search.first, 1, 0, tilt, axis), whole1))
+            views.append((whole0, standard_shot(search.second, 1, 0, tilt, axis)))
+        _best_of(search, matcher, views, KEYPOINTS)
+
+
+def rematch(search: Search, matcher: Matcher, zoom: float = 1) -> None:
+    """The overlap alone, brought to one scale, angle and tilt."""
+    aligned = search.pool[search.pool.correlations > 0]
+    inliers = aligned[search.inliers(aligned)]
+    guide = next((m for m in (inliers, aligned, search.pool) if len(m) >= MIN_GUIDES), None)
+    if guide is None or matcher.invariant:
+        return
+    to_second = overall_map(guide)
+    if np.linalg.det(to_second) <= 0:
+        return
+    for earlier_zoom, earlier in search.rematched:
+        change = np.linalg.solve(earlier[:2, :2], to_second[:2, :2]) - np.eye(2)
+        if earlier_zoom == zoom and np.abs(change).max() < SAME_MAP:
+            return
+    search.rematched.append((zoom, to_second))
+    views = overlap_shots(search.first, search.second, to_second, zoom)
+    if all(shot.renderable for shot in views):
+        search.add(*search.run(matcher, [Probe(*views)], round(2048 * zoom)))
+
+
+def closer(search: Search, matcher: Matcher) -> None:
+    """The overlap again, in more detail."""
+    if search.verdict.related > 0.05:
+        rematch(search, matcher, 1.5)

@@ -1,0 +1,92 @@
+"""From a finished search to the result that users see."""
+
+from typing import Any
+
+import numpy as np
+
+from tiepoint.core.result import Candidates, Result
+from tiepoint.core.view import SIDE_MULTIPLE
+from tiepoint.geometry.estimate import MIN_MATCHES, PLANAR_MODELS, Geometry
+from tiepoint.geometry.models import Essential, Planar
+from tiepoint.pipeline.search import Search
+from tiepoint.pipeline.shots import standard_shot
+
+
+def conclude(search: Search) -> Result:
+    """The geometry and its inliers if the verdict accepts them, and the reason either way."""
+    geometry = search.geometry if search.verdict.accepted else None
+    matches = search.matches
+    # How well the patches agree where they could be aligned; otherwise the matcher's own opinion.
+    scores = np.where(matches.correlations > 0, matches.correlations, matches.scores / 2).clip(0, 1)
+    inliers = search.inliers(matches) & (geometry is not None)
+    if (inliers & (matches.correlations > 0)).sum() >= max(3 * MIN_MATCHES, inliers.sum() / 2):
+        inliers &= matches.correlations > 0  # the rest are ten times less precise
+    order = np.argsort(-scores, kind="stable")
+    return Result(
+        ok=geometry is not None,
+        reason=_describe(geometry, search) if geometry else _refusal(search),
+        confidence=search.verdict.confidence,
+        candidates=Candidates(
+            *(a[order] for a in (matches.points0, matches.points1, scores, inliers))
+        ),
+        size0=search.first.size,
+        size1=search.second.size,
+        noise0=search.first.noise,
+        noise1=search.second.noise,
+        **(_matrices(geometry) if geometry else {}),
+    )
+
+
+def _matrices(geometry: Geometry) -> dict[str, Any]:
+    model = geometry.fit.model
+    found = {
+        "model": model.name if model.name != "rotation" else "homography",
+        "case": geometry.case,
+    }
+    plane = model if isinstance(model, Planar) else geometry.plane
+    matrices = {}
+    if plane is not None:
+        matrices["H"] = plane.matrix / (plane.matrix[2, 2] or 1)
+    if not isinstance(model, Planar):
+        matrices["F"] = model.matrix / np.linalg.norm(model.matrix)
+    if isinstance(model, Essential):
+        matrices |= {"E": model.core, "R": model.R, "t": model.t}
+    elif geometry.plane is not None and geometry.plane.name == "rotation":
+        matrices["R"] = geometry.plane.core
+    return found | matrices
+
+
+def _describe(geometry: Geometry, search: Search) -> str:
+    problem = search.problem
+    if geometry.case == "identical":
+        return "identical viewpoints: nothing moved, so F and t are undetermined"
+    if geometry.case == "rotation":
+        return "rotation only: the camera turned without moving, so F and t are undetermined"
+    if geometry.case == "general":
+        return "a 3D scene from two viewpoints"
+    if problem.model in PLANAR_MODELS:
+        return "a planar map fits the tie points"
+    if isinstance(geometry.fit.model, Essential):
+        return "a planar scene, with one pose that puts it in front of both cameras"
+    if problem.camera0 and problem.camera1 and problem.model != "fundamental":
+        return "a planar scene that more than one pose explains, so the pose is undetermined"
+    return "a planar scene, or rotation only: a homography fits, so F is undetermined"
+
+
+def _refusal(search: Search) -> str:
+    for side, image in enumerate((search.first, search.second)):
+        if image.image.valid is not None and not image.image.valid.any():
+            return f"every pixel of image {side} is masked"
+        if not standard_shot(image).renderable:
+            return (
+                f"image {side} is too small or too narrow: it needs about {SIDE_MULTIPLE} px a side"
+            )
+        if np.ptp(image.pyramid[0].pixels) == 0:
+            return f"image {side} is blank"
+    if search.verdict.related >= 0.5:
+        return "the images seem to overlap, but the matches do not pin the geometry down"
+    if search.overlay is not None:
+        return "the images share only a small graphic, such as a logo, a timestamp or a frame"
+    if search.geometry is None:
+        return "too few points match"
+    return "the matches agree no better than chance"

@@ -1,0 +1,90 @@
+"""An image made ready for matching: grey, cleaned, in a pyramid, with its features kept."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import cv2
+import numpy as np
+
+from tiepoint.core.image import Image, Noise
+from tiepoint.core.view import View, build_pyramid
+from tiepoint.pipeline.noise import measure_noise, remove_impulses, remove_stripes
+
+T = TypeVar("T")
+
+FULL_CONTRAST = 128  # pictures that span fewer grey levels are stretched
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """An image with its features kept. `tiepoint.match` takes it in place of an image.
+
+    `grain` is the 0-1 deviation of the noise that is left in `pyramid[0]`.
+    """
+
+    image: Image
+    pyramid: tuple[View, ...] = field(repr=False)
+    noise: Noise
+    grain: float
+    _kept: dict = field(default_factory=dict, repr=False)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(width, height)"""
+        return self.image.size
+
+    def keep(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """`compute()`, remembered under `key`."""
+        if key not in self._kept:
+            self._kept[key] = compute()
+        return self._kept[key]
+
+    def shows(self, points: np.ndarray) -> np.ndarray:
+        """(N,): whether each of (N, 2) points is on a valid pixel."""
+        inside = ((points >= 0) & (points <= np.subtract(self.size, 1))).all(1)
+        if self.image.valid is not None:
+            x, y = np.rint(points[inside]).astype(int).T
+            inside[inside] = self.image.valid[y, x] > 0
+        return inside
+
+    def smoothed(self, level: int) -> np.ndarray:
+        """A pyramid level, blurred enough to interpolate and to take gradients through its noise."""
+        sigma = min(0.5 + 8 * self.grain / 2**level, 1.5)
+        pixels = self.pyramid[level].pixels
+        return self.keep(("smoothed", level), lambda: cv2.GaussianBlur(pixels, (0, 0), sigma))
+
+
+def prepare(image: Image) -> Prepared:
+    """Measure the noise, remove what can be removed, and build the pyramid."""
+    valid = image.valid
+    pixels, impulses = remove_impulses(image.pixels, valid)
+    noise = measure_noise(pixels, valid)
+    if pixels.ndim == 2:
+        grey = pixels
+    elif noise.kind == "none":
+        grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+    else:  # more even weights average more of the noise away
+        grey = cv2.transform(pixels, np.array([[0.32, 0.38, 0.3]]))
+    if valid is not None:  # what is ignored must not leak into descriptors and patches
+        grey = np.where(valid, grey, np.uint8(cv2.mean(grey, valid)[0]))
+    grey, stripes = remove_stripes(grey)
+    grey = _stretch(grey)
+    left = noise if noise.kind == "none" else measure_noise(grey, valid)
+    grain = left.level * (float(grey[::4, ::4].mean()) / 255 if left.kind == "speckle" else 1)
+    if impulses:
+        noise = Noise("saltpepper", impulses)
+    elif stripes > grain:
+        noise = Noise("stripes", stripes)
+    return Prepared(image, build_pyramid(grey, valid), noise, grain)
+
+
+def _stretch(grey: np.ndarray) -> np.ndarray:
+    stride = max(1, int(np.sqrt(grey.size / 10_000)))
+    sample = np.sort(grey[::stride, ::stride], axis=None, kind="stable")
+    low, high = int(sample[len(sample) // 500]), int(sample[-1 - len(sample) // 500])
+    if not 0 < high - low < FULL_CONTRAST:
+        return grey
+    gain = min(FULL_CONTRAST / (high - low), 8)
+    table = np.clip(128 + (np.arange(256) - (low + high) / 2) * gain, 0, 255)
+    return cv2.LUT(grey, np.rint(table).astype(np.uint8))

@@ -1,0 +1,63 @@
+"""Presets: which attempts to make, cheapest first, and when to stop."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tiepoint.geometry.verdict import Verdict
+from tiepoint.matchers.base import Matcher
+from tiepoint.pipeline.attempts import (
+    Attempt,
+    closer,
+    diagonal,
+    far_zooms,
+    rematch,
+    tilts,
+    upright,
+    zooms,
+)
+from tiepoint.pipeline.search import Search
+
+
+@dataclass(frozen=True)
+class Preset:
+    """`steps` pairs each attempt with its method. The search ends once the inliers fill `places`
+    cells and the model's standard error is under `slack`, as `Evidence` measures them."""
+
+    steps: tuple[tuple[Attempt, str], ...]
+    places: int
+    slack: float
+
+    def satisfied(self, verdict: Verdict) -> bool:
+        """Whether more attempts would be a waste."""
+        evidence = verdict.evidence
+        precise = evidence.aligned_places >= self.places and evidence.slack < self.slack
+        return precise and evidence.share > 0.5 and evidence.lead > 0.1 and verdict.confidence > 0.9
+
+    def run(self, search: Search, matchers: dict[str, Sequence[Matcher]]) -> Iterator[Attempt]:
+        """Make attempts until satisfied, yielding after each. `matchers` stand in for each method."""
+        done = set()
+        for attempt, method in self.steps:
+            for matcher in matchers[method]:
+                if attempt is rematch or (attempt, matcher) not in done:
+                    done.add((attempt, matcher))
+                    attempt(search, matcher)
+            yield attempt
+            if self.satisfied(search.verdict):
+                return
+
+
+def _net(*attempts: Attempt) -> tuple[tuple[Attempt, str], ...]:
+    return tuple((attempt, "net") for attempt in attempts)
+
+
+_SEARCH = (
+    *_net(upright, rematch, diagonal, zooms),
+    (upright, "rootsift"),
+    *_net(rematch, far_zooms),
+)
+
+PRESETS = {
+    "fast": Preset(_net(upright, rematch, diagonal, zooms), places=30, slack=0.1),
+    "default": Preset((*_SEARCH, *_net(closer)), places=60, slack=0.025),
+    "best": Preset((*_SEARCH, *_net(tilts, rematch, closer)), places=200, slack=0.005),
+}

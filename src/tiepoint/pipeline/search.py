@@ -1,0 +1,170 @@
+"""The state of one pair's search: the matches pooled so far, and what they amount to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tiepoint.core.features import Matches
+from tiepoint.core.threads import parallel_map, thread_count
+from tiepoint.filters import Filter
+from tiepoint.geometry.estimate import MIN_MATCHES, Geometry, Problem, estimate
+from tiepoint.geometry.polish import INLIER_SIGMAS
+from tiepoint.geometry.refine import Levels, refine
+from tiepoint.geometry.verdict import Verdict, judge, weigh
+from tiepoint.matchers.base import Matcher, Proposals
+from tiepoint.matchers.guided import guided_matches
+from tiepoint.pipeline import overlays
+from tiepoint.pipeline.pooling import merge, spread
+from tiepoint.pipeline.prepare import Prepared
+from tiepoint.pipeline.shots import Shot
+
+MAX_REFINED = 500  # per attempt
+MAX_GUIDED = 500
+ENOUGH_INLIERS = 600
+GUIDED_ROUNDS = 2
+GUIDED_CORRELATION = 0.75
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """Two views to match, with `turns` quarter turns of the second."""
+
+    first: Shot
+    second: Shot
+    turns: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """What a probe gave: the matcher's `proposals`, and the `matches` that passed the filter."""
+
+    proposals: Proposals
+    matches: Matches
+
+    @property
+    def strength(self) -> float:
+        """Comparable between the probes of one matcher."""
+        return float(np.sqrt(self.matches.scores.clip(0)).sum())
+
+
+@dataclass(eq=False)
+class Search:
+    """Attempts add to `pool`; `geometry` and `verdict` always describe it.
+
+    `guided` holds the matches that were found with a geometry's help, and so cannot vouch for it.
+    """
+
+    first: Prepared
+    second: Prepared
+    problem: Problem
+    filter: Filter
+    pool: Matches = field(default_factory=Matches.empty)
+    guided: Matches = field(default_factory=Matches.empty)
+    geometry: Geometry | None = None
+    verdict: Verdict = field(default_factory=Verdict)
+    overlay: overlays.Overlay | None = None
+    # The overlaps that have been matched again already: a zoom, and an affine map.
+    rematched: list[tuple[float, np.ndarray]] = field(default_factory=list)
+
+    @property
+    def matches(self) -> Matches:
+        """All that the geometry rests on."""
+        return Matches.join([self.pool, self.guided])
+
+    def inliers(self, matches: Matches) -> np.ndarray:
+        """(N,): which of `matches` fit the geometry."""
+        if self.geometry is None:
+            return np.zeros(len(matches), bool)
+        model = self.geometry.fit.model
+        return model.errors(self.problem.weighed(matches, model)) < INLIER_SIGMAS
+
+    def run(self, matcher: Matcher, probes: Sequence[Probe], limit: int) -> list[Finding]:
+        """Match each probe's views, with `limit` keypoints a view."""
+        shots = list(
+            dict.fromkeys(shot for probe in probes for shot in (probe.first, probe.second))
+        )
+        shots.sort(key=lambda shot: -shot.view_area)
+        described = dict(
+            zip(shots, parallel_map(lambda s: s.describe(matcher), shots), strict=True)
+        )
+
+        def one(probe: Probe) -> Finding:
+            first, second = probe.first, probe.second
+            proposals = matcher.propose(described[first], described[second], probe.turns, limit)
+            return Finding(
+                proposals, self._uncovered(self.filter(proposals, (first.reach, second.reach)))
+            )
+
+        return [one(probe) for probe in probes]
+
+    def _uncovered(self, matches: Matches) -> Matches:
+        """Without the matches on logos, timestamps and frames."""
+        images = self.first, self.second
+        if self.overlay is None and len(suspects := overlays.suspects(matches, *images)):
+            self.overlay = overlays.find_overlay(self.refine(suspects), *images)
+        return matches if self.overlay is None else matches[~self.overlay.covers(matches, *images)]
+
+    def add(self, finding: Finding) -> None:
+        """Refine a finding into the pool, estimate the geometry anew, and judge it."""
+        if not len(finding.matches):
+            return
+        self.pool = merge(self.pool, self.refine(spread(finding.matches, MAX_REFINED)))
+        self.geometry = estimate(self.pool, self.problem, self.geometry)
+        self._judge()
+        if self.verdict.evidence.aligned_places >= MIN_MATCHES and finding.proposals.features:
+            for _ in range(GUIDED_ROUNDS):
+                if not self._guide(finding.proposals):
+                    break
+        if self.geometry is not None and len(self.guided):
+            self.geometry = estimate(self.matches, self.problem, self.geometry)
+            self._judge()
+
+    def _guide(self, proposals: Proposals) -> bool:
+        """Add matches around the inliers. Returns whether there were many to add."""
+        known = self.matches
+        anchors = known[self.inliers(known) & (known.correlations > 0)]
+        if len(anchors) > ENOUGH_INLIERS or not proposals.features:
+            return False
+        tries = guided_matches(*proposals.features, anchors, known.points0[known.correlations > 0])
+        found = self.refine(spread(self._uncovered(tries), MAX_GUIDED))
+        found = found[found.correlations > GUIDED_CORRELATION]
+        self.guided = merge(self.guided, found)
+        return len(found) > 0.3 * len(anchors)
+
+    def _judge(self) -> None:
+        inliers = self.inliers(self.pool)
+        self.verdict = Verdict()
+        if self.geometry is not None and inliers.sum() >= MIN_MATCHES:
+            covered = overlays.coverage(self.pool[inliers], self.first, self.second)
+            if overlays.is_graphic(self.pool[inliers], covered):
+                self._set_aside(self.pool[inliers])
+            else:
+                self.verdict = judge(
+                    weigh(self.geometry, self.pool, inliers, self.problem, covered)
+                )
+
+    def _set_aside(self, graphic: Matches) -> None:
+        """Go on without a graphic that both pictures carry."""
+        earlier = [self.overlay.matches] if self.overlay else []
+        self.overlay = overlays.Overlay(Matches.join([graphic, *earlier]))
+        self.pool, self.guided = self._uncovered(self.pool), Matches.empty()
+        self.geometry = estimate(self.pool, self.problem)
+        self._judge()
+
+    def refine(self, matches: Matches) -> Matches:
+        """Align matches at full resolution, dropping those that end up on ignored pixels."""
+        images = self.first, self.second
+        levels = [Levels(image.smoothed, len(image.pyramid)) for image in images]
+        radius = round(min(6 + 30 * max(image.grain for image in images), 11))
+        parts = np.array_split(
+            np.arange(len(matches)), min(thread_count(), 1 + len(matches) // 200)
+        )
+        refined = Matches.join(
+            parallel_map(lambda p: refine(matches[p], levels[0], levels[1], radius), parts)
+        )
+        ideal = self.problem.ideal(refined)
+        usable = np.isfinite(ideal.points0 + ideal.points1).all(1)
+        return refined[
+            usable & self.first.shows(refined.points0) & self.second.shows(refined.points1)
+        ]

@@ -1,0 +1,127 @@
+"""Which views of an image to match: the standard ones, and those that bring an overlap together."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from tiepoint.core.features import Matches
+from tiepoint.core.transforms import affine, angles, corners, scales, transform, turn
+from tiepoint.core.view import SIDE_MULTIPLE, render
+from tiepoint.matchers.base import Matcher
+from tiepoint.pipeline.prepare import Prepared
+
+BASE_AREA = 280_000  # px² of a standard view at zoom 1
+MAX_BASE_ENLARGEMENT = 1.5
+MAX_ENLARGEMENT = 2.5
+MAX_VIEW_AREA = 3_000_000
+OVERLAP_MARGIN = 0.15
+
+
+@dataclass(frozen=True, eq=False)
+class Shot:
+    """A view yet to be rendered: the polygon `region` of `image` under the 2×2 map `linear`.
+
+    What is computed from a `standard` shot is kept with the image, for its other pairs.
+    """
+
+    image: Prepared
+    linear: np.ndarray
+    region: np.ndarray
+    standard: bool = False
+
+    @property
+    def area(self) -> float:
+        """Of the region, in px² of the image."""
+        return cv2.contourArea(self.region.astype(np.float32))
+
+    @property
+    def view_area(self) -> float:
+        """Of the region, in px² of the view."""
+        return self.area * float(scales(self.linear)) ** 2
+
+    @property
+    def reach(self) -> float:
+        """The px² of the image that filters size their neighbourhoods by: no less than a base view."""
+        return self.area * max(1, BASE_AREA / self.view_area)
+
+    @property
+    def renderable(self) -> bool:
+        """Whether the view is neither a sliver nor, as a turned strip would be, vast."""
+        extent = np.ptp(self.region @ self.linear.T, axis=0)
+        return bool(extent.min() > SIDE_MULTIPLE and extent.prod() < MAX_VIEW_AREA)
+
+    def describe(self, matcher: Matcher) -> Any:
+        """The matcher's description of the view."""
+
+        def compute() -> Any:
+            return matcher.describe(render(self.image.pyramid, self.linear, self.region))
+
+        return (
+            self.image.keep((matcher, self.linear.tobytes()), compute)
+            if self.standard
+            else compute()
+        )
+
+
+def extent(image: Prepared) -> np.ndarray:
+    """The corners (4, 2) of the box around the valid pixels."""
+    if image.image.valid is None:
+        return corners(image.size)
+    x, y, width, height = image.keep("box", lambda: cv2.boundingRect(image.pyramid[0].interior(0)))
+    return corners((width, height)) + np.array([x, y])
+
+
+def standard_shot(
+    image: Prepared, zoom: float = 1, degrees: float = 0, tilt: float = 1, axis_degrees: float = 0
+) -> Shot:
+    """The whole image at `zoom` times the base resolution, squeezed by `tilt` along an axis, turned."""
+    region = extent(image)
+    size = np.maximum(np.ptp(region, axis=0), 1)
+    scale = min(np.sqrt(BASE_AREA / size.prod()), MAX_BASE_ENLARGEMENT) * zoom
+    scale = 1 if 0.9 < scale < 1.1 else min(scale, MAX_ENLARGEMENT)
+    # A slight stretch fills the view exactly, which spares the cost of a mask.
+    filling = np.maximum(np.rint(size * scale / SIDE_MULTIPLE), 1) * SIDE_MULTIPLE / size
+    fills = scale != 1 and np.abs(filling / scale - 1).max() < 0.03
+    linear = np.diag(filling) if fills else scale * np.eye(2)
+    axis = turn(np.radians(axis_degrees))
+    squeeze = axis @ np.diag([1 / tilt, 1]) @ axis.T
+    return Shot(image, turn(np.radians(degrees)) @ squeeze @ linear, region, standard=True)
+
+
+def overall_map(matches: Matches) -> np.ndarray:
+    """One affine 3×3 map from image 0 to image 1 that is typical of the matches' local maps."""
+    turns = angles(matches.affines)
+    commonest = turns[np.cos(turns[:200, None] - turns[:200]).clip(0.7).sum(1).argmax()]
+    matches = matches[np.cos(turns - commonest) > 0.7]
+    linear = np.median(matches.affines, axis=0)
+    return affine(linear, np.median(matches.points1 - matches.points0 @ linear.T, axis=0))
+
+
+def overlap(to_other: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The part of the polygon `own` that the affine map `to_other` takes into the polygon `other`."""
+    theirs = transform(np.linalg.inv(to_other), other)
+    area, polygon = cv2.intersectConvexConvex(own.astype(np.float32), theirs.astype(np.float32))
+    return polygon.reshape(-1, 2).astype(float) if area > 0 else own
+
+
+def overlap_shots(
+    first: Prepared, second: Prepared, to_second: np.ndarray, zoom: float = 1
+) -> tuple[Shot, Shot]:
+    """Views of the overlap under the affine map `to_second`, at one scale, angle and tilt."""
+    box0, box1 = extent(first), extent(second)
+
+    def widened(box: np.ndarray) -> np.ndarray:
+        return box + 2 * OVERLAP_MARGIN * (box - box.mean(0))
+
+    region0 = overlap(to_second, box0, widened(box1))
+    region1 = overlap(np.linalg.inv(to_second), box1, widened(box0))
+    # Each image takes half of the tilt, and the second takes all of the turn.
+    _, stretches, axes = np.linalg.svd(to_second[:2, :2])
+    half_tilt = axes.T @ np.diag((stretches / stretches[::-1]) ** 0.25) @ axes
+    linear1 = half_tilt @ np.linalg.inv(to_second[:2, :2])
+    area = np.sqrt(Shot(first, half_tilt, region0).area * Shot(second, linear1, region1).area)
+    scale = zoom * np.sqrt(BASE_AREA / (area * scales(linear1) + 1))
+    scale = min(scale, zoom * MAX_BASE_ENLARGEMENT / max(1, scales(linear1)) ** 0.7)
+    return Shot(first, scale * half_tilt, region0), Shot(second, scale * linear1, region1)

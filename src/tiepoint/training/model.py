@@ -1,0 +1,100 @@
+"""The detector-descriptor network, exactly equivariant to quarter turns.
+
+Every filter exists in four turned copies, and the channels form four groups, one per turn. Turning
+the image only turns the maps and shifts the groups, so one pass describes all four orientations.
+Once the copies are written out it is a plain convolutional network.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+TURNS = 4
+# The groups, in the order of the half-resolution pixels that they predict within a cell.
+SUBPIXEL_GROUPS = [0, 3, 1, 2]
+
+
+class TurnConv(nn.Module):
+    """Convolution with four turned copies of each filter, then batch norm and ReLU.
+
+    Even kernels halve the resolution, which keeps the pixel grid centred. Channel counts include
+    the four copies.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int = 3, *, relu: bool = True, norm: bool = True
+    ) -> None:
+        super().__init__()
+        self.stride, self.padding = 2 - size % 2, (size - 1) // 2
+        self.relu = relu
+        spread = (1 if norm else 0.1) * (inputs * size * size) ** -0.5
+        self.weight = nn.Parameter(spread * torch.randn(outputs // TURNS, inputs, size, size))
+        self.gain = nn.Parameter(torch.ones(outputs // TURNS))
+        self.bias = nn.Parameter(torch.zeros(outputs // TURNS))
+        self.norm = nn.BatchNorm2d(outputs, affine=False, momentum=0.02) if norm else None
+
+    def kernel(self) -> Tensor:
+        """All four copies, (outputs, inputs, size, size)."""
+        group = self.weight.shape[1] // TURNS
+        return torch.cat([self.weight.roll(k * group, 1).rot90(k, (2, 3)) for k in range(TURNS)])
+
+    def folded(self) -> tuple[Tensor, Tensor]:
+        """Kernel and bias of the one plain convolution that this layer is at inference."""
+        gain, bias = self.gain, self.bias
+        if self.norm is not None:
+            assert self.norm.running_mean is not None and self.norm.running_var is not None
+            gain = gain * (self.norm.running_var.view(TURNS, -1).mean(0) + self.norm.eps).rsqrt()
+            bias = bias - gain * self.norm.running_mean.view(TURNS, -1).mean(0)
+        return self.kernel() * gain.repeat(TURNS)[:, None, None, None], bias.repeat(TURNS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and self.norm is not None:
+            kernel = self.kernel().contiguous(memory_format=torch.channels_last)
+            x = F.batch_norm(
+                F.conv2d(x, kernel, None, self.stride, self.padding),
+                self.norm.running_mean,
+                self.norm.running_var,
+                self.gain.repeat(TURNS),
+                self.bias.repeat(TURNS),
+                training=True,
+                momentum=0.02,
+            )
+        else:
+            x = F.conv2d(x, *self.folded(), self.stride, self.padding)
+        return x.relu_() if self.relu else x
+
+
+class Network(nn.Module):
+    """Contrast-normalised images (B, 1, H, W), sides multiples of 16, to four maps.
+
+    corners (B, 4, H/4, W/4): corner strength, one half-resolution pixel per channel.
+    fine (B, 32, H/4, W/4) and coarse (B, 64, H/8, W/8): the two parts of the descriptor.
+    trust (B, 4, H/8, W/8): its mean over channels is the logit that a point there gets matched.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.to4 = nn.Sequential(TurnConv(1, 16, 4), TurnConv(16, 32, 4), TurnConv(32, 32))
+        self.to8 = nn.Sequential(TurnConv(32, 64, 4), TurnConv(64, 64))
+        self.to16 = nn.Sequential(TurnConv(64, 128, 4), TurnConv(128, 128), TurnConv(128, 128))
+        self.from16 = TurnConv(128, 64, 1, relu=False)
+        self.mix8 = TurnConv(64, 96)
+        self.from8 = TurnConv(96, 32, 1, relu=False)
+        self.mix4 = TurnConv(32, 32)
+        self.corners = TurnConv(32, 4, 1, relu=False, norm=False)
+        self.fine = TurnConv(32, 32, 1, relu=False)
+        self.coarse = TurnConv(96, 64, 1, relu=False)
+        self.trust = TurnConv(96, 4, 1, relu=False, norm=False)
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        x4 = self.to4(image)
+        x8 = self.to8(x4)
+        context = self.from16(self.to16(x8))
+        x8 = self.mix8(x8 + F.interpolate(context, scale_factor=2.0, mode="bilinear"))
+        x4 = self.mix4(x4 + F.interpolate(self.from8(x8), scale_factor=2.0, mode="nearest"))
+        return self.corners(x4), self.fine(x4), self.coarse(x8), self.trust(x8)
+
+
+def corner_map(corners: Tensor) -> Tensor:
+    """(B, 4, H/4, W/4) to (B, H/2, W/2)."""
+    return F.pixel_shuffle(corners[:, SUBPIXEL_GROUPS], 2)[:, 0]

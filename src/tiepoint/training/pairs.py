@@ -1,0 +1,168 @@
+"""Training pairs: two renderings of one scene, with true correspondences and corner targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from tiepoint.features.contrast import normalize_contrast
+from tiepoint.training import sensors
+from tiepoint.training.scenes import Scene, Viewpoint, cast_rays, make_scene, shade
+
+SIDE = 192
+POINTS = 176
+ALIGNED_SHARE = 0.07
+MODALITY_SHARE = 0.07
+NOISY_SHARE = 0.35
+MAX_NOISE = 0.22
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """uint8 RGB photos, and pairs of pictures of one place that share a pixel grid."""
+
+    photos: Sequence[np.ndarray]
+    aligned: Sequence[tuple[np.ndarray, np.ndarray]] = ()
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """One view. `clean` and `pixels` are (S, S) in 0-1; `surface` is (S, S, 3) scene points."""
+
+    viewpoint: Viewpoint
+    surface: np.ndarray
+    clean: np.ndarray
+    pixels: np.ndarray
+
+
+def _turn(angle: float) -> np.ndarray:
+    return np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+
+
+def _viewpoints(rng: np.random.Generator, scene_side: int, side: int) -> list[Viewpoint]:
+    """Two cameras that depart in opposite ways from a common one."""
+    common = _turn(rng.integers(4) * np.pi / 2 + rng.normal(0, rng.choice([0.08, 0.8])))
+    common *= np.exp(rng.uniform(-0.05, 0.25))
+    angle = np.radians(np.clip(rng.normal(0, 13), -30, 30))
+    zoom = np.clip(rng.normal(0, 0.22), -0.5, 0.5)
+    tilt = min(rng.exponential(0.28), 0.9)
+    axis = _turn(rng.choice([0, np.pi / 2, rng.uniform(0, np.pi)]))
+    lean = axis[:, 0] * rng.choice([-1, 1]) * (0.8 * tilt + rng.uniform(0, 0.35))
+    viewpoints = []
+    for half in (-0.5, 0.5):
+        stretch = axis @ np.diag(np.exp([half * tilt / 2, -half * tilt / 2])) @ axis.T
+        H, to_centre, to_view = np.eye(3), np.eye(3), np.eye(3)
+        H[:2, :2] = common @ _turn(half * angle) @ stretch * np.exp(half * zoom)
+        H[2, :2] = rng.normal(0, 0.09 / side, 2)
+        to_centre[:2, 2] = -scene_side / 2
+        # Without a large shift, the network learns to match by distance from the border.
+        to_view[:2, 2] = side / 2 + rng.uniform(-0.15, 0.15, 2) * side
+        viewpoints.append(Viewpoint(to_view @ H @ to_centre, half * lean))
+    return viewpoints
+
+
+def _light(scene: Scene, rng: np.random.Generator) -> np.ndarray:
+    sun = np.append(rng.normal(0, 0.6, 2), 1)
+    return shade(scene.height, sun / np.linalg.norm(sun), rng.uniform(0.3, 0.9), rng.random() < 0.5)
+
+
+def _grey(albedo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return cv2.transform(albedo, rng.dirichlet([2.5, 2.5, 2.5])[None])
+
+
+def _textures(pictures: Pictures, rng: np.random.Generator, side: int) -> tuple[Scene, list]:
+    """A scene, and its lit grey texture as each of the two views sees it."""
+    if pictures.aligned and rng.random() < ALIGNED_SHARE:
+        pair = pictures.aligned[rng.integers(len(pictures.aligned))]
+        size = min(pair[0].shape[:2])
+        y, x = (rng.integers(extent - size + 1) for extent in pair[0].shape[:2])
+        scene_side = round(side * rng.uniform(1.1, 1.5))
+        albedos = [
+            cv2.resize(p[y : y + size, x : x + size], (scene_side,) * 2).astype(np.float32) / 255
+            for p in pair
+        ]
+        flat = np.zeros((scene_side, scene_side), np.float32)
+        return Scene(albedos[0], flat), [_grey(albedo, rng) for albedo in albedos]
+    scene = make_scene(pictures.photos, rng, side * 5 // 3)
+    light = _light(scene, rng)
+    first = _grey(scene.albedo, rng) * light
+    if rng.random() < 0.4:
+        light = _light(scene, rng)
+    second = _grey(scene.albedo, rng) * light
+    if rng.random() < MODALITY_SHARE:
+        second = sensors.change_modality(second, rng)
+    return scene, [first, second]
+
+
+def render_pair(pictures: Pictures, rng: np.random.Generator, side: int = SIDE) -> list[Rendering]:
+    """Two (side, side) views of a new scene, each with its own light, exposure and noise."""
+    scene, textures = _textures(pictures, rng, side)
+    kind = str(rng.choice(sensors.NOISE_KINDS, p=sensors.NOISE_SHARES))
+    sigma = rng.uniform(0.02, MAX_NOISE) if rng.random() < NOISY_SHARE else 0.0
+    renderings = []
+    for viewpoint, texture in zip(_viewpoints(rng, len(scene.height), side), textures, strict=True):
+        surface = cast_rays(scene, viewpoint, side)
+        u, v = surface[..., 0].copy(), surface[..., 1].copy()
+        clean = cv2.remap(texture, u, v, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REFLECT)
+        pixels = sensors.blur(sensors.expose(clean, rng), rng)
+        clean = np.minimum(clean, 1.3)  # what is burnt out has no corners
+        # Noise is capped by the contrast, so that the pair keeps something to learn from.
+        level = min(sigma * rng.choice([1, 1, rng.random()]), 1.3 * pixels.std())
+        pixels = sensors.add_noise(
+            pixels, kind, float(level + 0.0003 + 0.01 * rng.random() ** 2), rng
+        )
+        renderings.append(Rendering(viewpoint, surface, clean, sensors.digitize(pixels, rng)))
+    return renderings[:: rng.choice([-1, 1])]
+
+
+def transfer(surface: np.ndarray, target: Rendering) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where (H, W, 3) scene points fall in `target`: pixels, in its frame, and not occluded."""
+    points = target.viewpoint.project(surface)
+    x, y = points[..., 0], points[..., 1]
+    last = len(target.pixels) - 3
+    inside = (x > 2) & (y > 2) & (x < last) & (y < last)
+    seen = cv2.remap(target.surface, points, None, cv2.INTER_LINEAR) - surface  # type: ignore[call-overload]
+    return points, inside, inside & (np.hypot(seen[..., 0], seen[..., 1]) < 1.5)
+
+
+def _halve(image: np.ndarray) -> np.ndarray:
+    return cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+
+
+def _corner_strength(clean: np.ndarray) -> np.ndarray:
+    """The fourth root of the structure tensor's smaller eigenvalue, at half resolution."""
+    # Dimmed, so that texture too faint to survive a sensor is not amplified into corners.
+    image = cv2.GaussianBlur(normalize_contrast(0.35 * clean), (0, 0), 0.8)
+    gx, gy = cv2.Sobel(image, -1, 1, 0), cv2.Sobel(image, -1, 0, 1)
+    xx, xy, yy = (cv2.GaussianBlur(_halve(p), (0, 0), 0.85) for p in (gx * gx, gx * gy, gy * gy))
+    smaller = (xx + yy) / 2 - np.hypot((xx - yy) / 2, xy)
+    return np.sqrt(np.sqrt(np.maximum(smaller, 0)))
+
+
+def make_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """One training pair.
+
+    images (2, S, S): the network's input. corners (2, S/2, S/2): corner strength of the clean
+    views, averaged across them so that only corners that repeat count. points (2, POINTS, 2):
+    true correspondences in pixels. valid (POINTS,): which of them are visible in both views.
+    """
+    views = render_pair(pictures, rng)
+    strengths = [_corner_strength(view.clean) for view in views]
+    corners = []
+    for this, other in ((1, 0), (0, 1)):
+        there, inside, visible = transfer(_halve(views[this].surface), views[other])
+        theirs = cv2.remap(strengths[other], there / 2 - 0.25, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]
+        own = strengths[this]
+        corners.insert(0, np.where(visible, (own + theirs) / 2, np.where(inside, 0.7 * own, own)))
+    peaks = own >= cv2.dilate(own, np.ones((3, 3), np.uint8))
+    weight = (own + 0.05) * np.where(peaks, 1, 0.004) * visible + 1e-12
+    chosen = np.argpartition(rng.exponential(size=own.size) / weight.ravel(), POINTS)[:POINTS]
+    y, x = np.divmod(chosen, len(own))
+    points = np.stack([np.c_[x, y] * 2 + 0.5, there[y, x]]) + rng.normal(0, 0.5, (2, POINTS, 2))
+    return {
+        "images": np.stack([normalize_contrast(view.pixels) for view in views]),
+        "corners": np.stack(corners).astype(np.float32),
+        "points": points.astype(np.float32),
+        "valid": visible[y, x],
+    }

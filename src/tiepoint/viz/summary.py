@@ -1,0 +1,36 @@
+"""A result in a few lines for a person."""
+
+import numpy as np
+
+from tiepoint.core.result import Result
+from tiepoint.core.transforms import angles, jacobians, scales
+
+
+def summarize(result: Result) -> str:
+    """The verdict, then the geometry and any noise."""
+    if result.ok:
+        count = f"{len(result.scores)} tie points"
+        confidence = f"confidence {min(result.confidence, 0.99):.2f}"
+        lines = [
+            f"Match: {count}, model {result.model}, {confidence}",
+            f"{result.reason[0].upper()}{result.reason[1:]}.",
+        ]
+    else:
+        lines = [f"No match: {result.reason}."]
+    if result.H is not None:
+        local = jacobians(result.H, result.points0.mean(0, keepdims=True))[0]
+        turn = round(float(np.degrees(angles(local))), 2) + 0
+        lines.append(
+            f"From A to B: scale {scales(local):.3f}, turned {turn:.2f} degrees clockwise."
+        )
+    if result.R is not None:
+        turn = np.degrees(np.arccos(np.clip((np.trace(result.R) - 1) / 2, -1, 1)))
+        lines.append(f"The camera turned by {turn:.2f} degrees.")
+    for name, noise in (("A", result.noise0), ("B", result.noise1)):
+        if noise.kind != "none":
+            lines.append(f"Noise in {name}: {noise.kind}, level {noise.level:.2f}.")
+    for name in "HFRt":
+        if (matrix := getattr(result, name)) is not None:
+            rows = ("".join(f"{value:14.6g}" for value in row) for row in np.atleast_2d(matrix))
+            lines.append(f"{name} =" + "\n   ".join(rows))
+    return "\n".join(lines)

@@ -33,7 +33,7 @@ class NetworkExtractor:
         image = normalize_contrast(view.pixels * np.float32(1 / 255), view.valid)
         network = load_network(self.weights / NETWORK_FILE)
         corners, fine, coarse, trust = network.run(None, {"image": image[None, None]})
-        corners = cv2.GaussianBlur(corners[0], (3, 3), 0.5)
+        corners = corners[0]
         points, strengths = find_peaks(corners, MIN_STRENGTH, BORDER_PX // 2)
         points = points * 2 + 0.5
         x, y = (points + 0.5).astype(int).T

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tiepoint.core.features import Matches
 from tiepoint.filters.adalam import adalam
+from tiepoint.filters.learned import learned
 from tiepoint.matchers.base import Proposals
 
 Filter = Callable[[Proposals, tuple[float, float]], Matches]
@@ -12,4 +13,5 @@ FILTERS: dict[str, Filter] = {
     "none": lambda found, _: found.matches[found.mutual],
     "ratio": lambda found, _: found.matches[found.distinct],
     "adalam": lambda found, areas: adalam(found.matches, found.distinct, areas),
+    "learned": learned,
 }

@@ -1,7 +1,7 @@
 """The state of one pair's search: the matches pooled so far, and what they amount to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 

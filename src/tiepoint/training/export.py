@@ -12,8 +12,8 @@ from onnxruntime import quantization
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from tiepoint.features.network import NETWORK_FILE
 from tiepoint.core.atomic import atomic_path
+from tiepoint.features.network import NETWORK_FILE
 from tiepoint.training.model import Network, TurnConv, corner_map
 
 FLOAT_FILE = "network.safetensors"
@@ -48,18 +48,17 @@ class _Calibration(quantization.CalibrationDataReader):
 
 
 def to_onnx(
-    module: nn.Module, example: Tensor, path: Path, axes: dict[str, dict[int, str]]
+    module: nn.Module, inputs: dict[str, Tensor], path: Path, axes: dict[str, dict[int, str]]
 ) -> None:
-    """Trace a module of one input. `axes` names the input, then the outputs, with their free axes."""
-    first, *rest = axes
+    """Trace a module. `axes` names the inputs, then the outputs, with their free axes."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # the newer exporter needs onnxscript
         torch.onnx.export(
             module.eval(),
-            (example,),
+            tuple(inputs.values()),
             path,
-            input_names=[first],
-            output_names=rest,
+            input_names=list(inputs),
+            output_names=list(axes)[len(inputs) :],
             dynamic_axes=axes,
             opset_version=17,
             dynamo=False,
@@ -74,7 +73,7 @@ def export_network(network: Network, images: Iterable[np.ndarray], folder: Path)
     axes |= {name: {1: f"{name}_rows", 2: f"{name}_columns"} for name in OUTPUTS}
     with tempfile.TemporaryDirectory() as scratch, atomic_path(folder / NETWORK_FILE) as path:
         plain = Path(scratch) / "float.onnx"
-        to_onnx(Deployed(network), torch.zeros(1, 1, 64, 64), plain, axes)
+        to_onnx(Deployed(network), {"image": torch.zeros(1, 1, 64, 64)}, plain, axes)
         quantization.quant_pre_process(plain, plain, skip_symbolic_shape=True)
         quantization.quantize_static(
             plain,
@@ -86,6 +85,5 @@ def export_network(network: Network, images: Iterable[np.ndarray], folder: Path)
             per_channel=True,
             # AVX2 adds two 8-bit products in 16 bits; with 7-bit weights that cannot saturate.
             reduce_range=True,
-            extra_options={"CalibMovingAverage": True, "CalibMovingAverageConstant": 0.05},
         )
         onnx.checker.check_model(path)

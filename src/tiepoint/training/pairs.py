@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from tiepoint.core.transforms import turn
 from tiepoint.features.contrast import normalize_contrast
 from tiepoint.training import sensors
 from tiepoint.training.scenes import Scene, Viewpoint, cast_rays, make_scene, shade
@@ -36,24 +37,20 @@ class Rendering:
     pixels: np.ndarray
 
 
-def _turn(angle: float) -> np.ndarray:
-    return np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-
-
 def _viewpoints(rng: np.random.Generator, scene_side: int, side: int) -> list[Viewpoint]:
     """Two cameras that depart in opposite ways from a common one."""
-    common = _turn(rng.integers(4) * np.pi / 2 + rng.normal(0, rng.choice([0.08, 0.8])))
+    common = turn(rng.integers(4) * np.pi / 2 + rng.normal(0, rng.choice([0.08, 0.8])))
     common *= np.exp(rng.uniform(-0.05, 0.25))
     angle = np.radians(np.clip(rng.normal(0, 13), -30, 30))
     zoom = np.clip(rng.normal(0, 0.22), -0.5, 0.5)
     tilt = min(rng.exponential(0.28), 0.9)
-    axis = _turn(rng.choice([0, np.pi / 2, rng.uniform(0, np.pi)]))
+    axis = turn(rng.choice([0, np.pi / 2, rng.uniform(0, np.pi)]))
     lean = axis[:, 0] * rng.choice([-1, 1]) * (0.8 * tilt + rng.uniform(0, 0.35))
     viewpoints = []
     for half in (-0.5, 0.5):
         stretch = axis @ np.diag(np.exp([half * tilt / 2, -half * tilt / 2])) @ axis.T
         H, to_centre, to_view = np.eye(3), np.eye(3), np.eye(3)
-        H[:2, :2] = common @ _turn(half * angle) @ stretch * np.exp(half * zoom)
+        H[:2, :2] = common @ turn(half * angle) @ stretch * np.exp(half * zoom)
         H[2, :2] = rng.normal(0, 0.09 / side, 2)
         to_centre[:2, 2] = -scene_side / 2
         # Without a large shift, the network learns to match by distance from the border.
@@ -71,7 +68,7 @@ def _grey(albedo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return cv2.transform(albedo, rng.dirichlet([2.5, 2.5, 2.5])[None])
 
 
-def _textures(pictures: Pictures, rng: np.random.Generator, side: int) -> tuple[Scene, list]:
+def lit_scene(pictures: Pictures, rng: np.random.Generator, side: int) -> tuple[Scene, list]:
     """A scene, and its lit grey texture as each of the two views sees it."""
     if pictures.aligned and rng.random() < ALIGNED_SHARE:
         pair = pictures.aligned[rng.integers(len(pictures.aligned))]
@@ -96,12 +93,21 @@ def _textures(pictures: Pictures, rng: np.random.Generator, side: int) -> tuple[
 
 
 def render_pair(pictures: Pictures, rng: np.random.Generator, side: int = SIDE) -> list[Rendering]:
-    """Two (side, side) views of a new scene, each with its own light, exposure and noise."""
-    scene, textures = _textures(pictures, rng, side)
+    """Two (side, side) views of a new scene, at about the same scale and angle."""
+    scene, textures = lit_scene(pictures, rng, side)
+    return photograph(scene, textures, _viewpoints(rng, len(scene.height), side), rng, side)[
+        :: rng.choice([-1, 1])
+    ]
+
+
+def photograph(
+    scene: Scene, textures: list, viewpoints: list[Viewpoint], rng: np.random.Generator, side: int
+) -> list[Rendering]:
+    """Each of `lit_scene`'s textures from its viewpoint, through a random sensor."""
     kind = str(rng.choice(sensors.NOISE_KINDS, p=sensors.NOISE_SHARES))
     sigma = rng.uniform(0.02, MAX_NOISE) if rng.random() < NOISY_SHARE else 0.0
     renderings = []
-    for viewpoint, texture in zip(_viewpoints(rng, len(scene.height), side), textures, strict=True):
+    for viewpoint, texture in zip(viewpoints, textures, strict=True):
         surface = cast_rays(scene, viewpoint, side)
         u, v = surface[..., 0].copy(), surface[..., 1].copy()
         clean = cv2.remap(texture, u, v, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REFLECT)
@@ -113,17 +119,19 @@ def render_pair(pictures: Pictures, rng: np.random.Generator, side: int = SIDE) 
             pixels, kind, float(level + 0.0003 + 0.01 * rng.random() ** 2), rng
         )
         renderings.append(Rendering(viewpoint, surface, clean, sensors.digitize(pixels, rng)))
-    return renderings[:: rng.choice([-1, 1])]
+    return renderings
 
 
-def transfer(surface: np.ndarray, target: Rendering) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def transfer(
+    surface: np.ndarray, target: Rendering, tolerance: float = 1.5
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where (H, W, 3) scene points fall in `target`: pixels, in its frame, and not occluded."""
     points = target.viewpoint.project(surface)
     x, y = points[..., 0], points[..., 1]
     last = len(target.pixels) - 3
     inside = (x > 2) & (y > 2) & (x < last) & (y < last)
     seen = cv2.remap(target.surface, points, None, cv2.INTER_LINEAR) - surface  # type: ignore[call-overload]
-    return points, inside, inside & (np.hypot(seen[..., 0], seen[..., 1]) < 1.5)
+    return points, inside, inside & (np.hypot(seen[..., 0], seen[..., 1]) < tolerance)
 
 
 def _halve(image: np.ndarray) -> np.ndarray:

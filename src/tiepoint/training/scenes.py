@@ -21,14 +21,19 @@ class Scene:
 
 @dataclass(frozen=True)
 class Viewpoint:
-    """The scene point (u, v) at height h appears at the pixel H · ((u, v) - h · lean)."""
+    """The scene point p = (u, v) at height h appears at H · (p - h · lean) / (1 - h · nearness).
+
+    For an eye above the point e at height z, `lean` is e / z and `nearness` is 1 / z.
+    """
 
     H: np.ndarray
     lean: np.ndarray
+    nearness: float = 0.0
 
     def project(self, surface: np.ndarray) -> np.ndarray:
         """(..., 3) scene points to (..., 2) pixels."""
-        ground = (surface[..., :2] - surface[..., 2:] * self.lean).astype(np.float32)
+        flat, h = surface[..., :2], surface[..., 2:]
+        ground = ((flat - h * self.lean) / (1 - h * self.nearness)).astype(np.float32)
         return cv2.perspectiveTransform(ground.reshape(1, -1, 2), self.H).reshape(ground.shape)
 
 
@@ -117,31 +122,34 @@ def _height_at(height: np.ndarray, u: float, v: float) -> float:
 
 
 @numba.njit(cache=True, fastmath=True)
-def _cast(height: np.ndarray, inverse: np.ndarray, lean: np.ndarray, side: int) -> np.ndarray:
+def _cast(
+    height: np.ndarray, inverse: np.ndarray, lean: np.ndarray, nearness: float, side: int
+) -> np.ndarray:
     top, bottom = height.max() + 1e-3, height.min()
-    steps = 2 + int((top - bottom) * np.hypot(lean[0], lean[1]) / 2)
-    drop = (top - bottom) / steps
     surface = np.empty((side, side, 3), np.float32)
     for y in range(side):
         for x in range(side):
             w = 1 / (inverse[2, 0] * x + inverse[2, 1] * y + inverse[2, 2])
             u = (inverse[0, 0] * x + inverse[0, 1] * y + inverse[0, 2]) * w
             v = (inverse[1, 0] * x + inverse[1, 1] * y + inverse[1, 2]) * w
+            du, dv = lean[0] - u * nearness, lean[1] - v * nearness
+            steps = 2 + int((top - bottom) * min(np.sqrt(du * du + dv * dv), 3) / 2)
+            drop = (top - bottom) / steps
             h, above = top, drop
             for _ in range(steps + 1):
-                gap = h - _height_at(height, u + h * lean[0], v + h * lean[1])
+                gap = h - _height_at(height, u + h * du, v + h * dv)
                 if gap <= 0:
                     h += drop * gap / (gap - above)
                     break
                 h, above = h - drop, gap
-            surface[y, x, 0], surface[y, x, 1] = u + h * lean[0], v + h * lean[1]
+            surface[y, x, 0], surface[y, x, 1] = u + h * du, v + h * dv
             surface[y, x, 2] = h
     return surface
 
 
 def cast_rays(scene: Scene, viewpoint: Viewpoint, side: int) -> np.ndarray:
     """The scene point (u, v, h) that each pixel of a (side, side) view sees."""
-    return _cast(scene.height, np.linalg.inv(viewpoint.H), viewpoint.lean, side)
+    return _cast(scene.height, np.linalg.inv(viewpoint.H), viewpoint.lean, viewpoint.nearness, side)
 
 
 @numba.njit(cache=True, fastmath=True)

@@ -19,7 +19,7 @@ SUFFIXES = (".npz", ".csv")
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """Every match that reached estimation: points (N, 2), scores (N,) and the (N,) bool `inliers`."""
+    """Every match that reached estimation: points (N, 2), scores (N,), bool `inliers` (N,)."""
 
     points0: np.ndarray
     points1: np.ndarray
@@ -61,7 +61,7 @@ class Result:
 
     @property
     def points0(self) -> np.ndarray:
-        """The inliers in image 0: (N, 2) float (x, y), with the top-left pixel's centre at (0, 0)."""
+        """The inliers in image 0: (N, 2) float (x, y); the top-left pixel's centre is (0, 0)."""
         return self.candidates.points0[self.candidates.inliers]
 
     @property

@@ -35,7 +35,7 @@ def orb(view: View, limit: int) -> Features:
     """ORB, with a number per bit: the squared Euclidean distance is then the Hamming distance."""
     detector = cv2.ORB.create(limit, ORB_LEVEL_STEP, patchSize=ORB_PATCH_PX, fastThreshold=7)
     keypoints, packed = detector.detectAndCompute(view.pixels, view.interior(MASK_MARGIN_PX))
-    bits = np.unpackbits(packed, axis=1) if keypoints else np.zeros((0, 256))
+    bits = np.unpackbits(np.asarray(packed, np.uint8), axis=1) if keypoints else np.zeros((0, 256))
     units = np.array([keypoint.size / ORB_PATCH_PX for keypoint in keypoints]).reshape(-1, 1)
     # OpenCV multiplies a level's coordinates by its nominal scale, which shifts them.
     points = (_positions(keypoints) / units + 0.5) * view.size / np.rint(view.size / units) - 0.5

@@ -18,6 +18,7 @@ DESCRIPTOR_LENGTH = 512
 MIN_STRENGTH = 0.1
 MIN_RANGE = 4  # grey levels around a keypoint
 BORDER_PX = 4
+SHARPENING = 8
 MASK_MARGIN_PX = 6
 _NEARBY = np.ones((7, 7), np.uint8)
 
@@ -33,7 +34,8 @@ class NetworkExtractor:
         image = normalize_contrast(view.pixels * np.float32(1 / 255), view.valid)
         network = load_network(self.weights / NETWORK_FILE)
         corners, fine, coarse, trust = network.run(None, {"image": image[None, None]})
-        corners = corners[0]
+        # The map is an average over views, so smooth that neighbouring corners merge.
+        corners = corners[0] + SHARPENING * (corners[0] - cv2.GaussianBlur(corners[0], (0, 0), 1))
         points, strengths = find_peaks(corners, MIN_STRENGTH, BORDER_PX // 2)
         points = points * 2 + 0.5
         x, y = (points + 0.5).astype(int).T
@@ -60,7 +62,7 @@ def quarter_turned(features: Features, turns: int) -> Features:
 
 @kernel
 def find_peaks(strength: np.ndarray, floor: float, border: int) -> tuple[np.ndarray, np.ndarray]:
-    """3×3 maxima above `floor`: sub-pixel (x, y), (N, 2), and their values. `border` is 1 or more."""
+    """3×3 maxima above `floor`: sub-pixel (x, y), (N, 2), and their values. `border` ≥ 1."""
     height, width = strength.shape
     found = np.empty((height * width // 4 + height + width, 3))
     count = 0

@@ -14,7 +14,7 @@ from tiepoint.geometry.polish import INLIER_SIGMAS, Fit, polish
 PLANAR_MODELS = ("similarity", "affine", "homography")
 MODELS = ("auto", *PLANAR_MODELS, "fundamental", "essential")
 MIN_MATCHES = 8
-LENS_ERROR = 0.2  # px per 1,000 px of diagonal: what no model of an ideal camera explains
+LENS_ERROR = 0.15  # px per 1,000 px of diagonal: what no model of an ideal camera explains
 PLANE_SLACK = 3.0  # real "planes" have relief, so their tolerance is this much wider
 PLANE_ITERATIONS = 100  # enough to find a plane that dominates
 AUTO_PLANAR_SHARE = 0.88
@@ -34,7 +34,7 @@ class Problem:
     seed: int = 0
 
     def ideal(self, matches: Matches, slack: float = 1.0) -> Matches:
-        """Matches as ideal pinhole cameras would see them, with the error that no model explains."""
+        """Matches as pinhole cameras would see them, with the error that no model explains."""
         zoom = float(np.median(scales(matches.affines))) if len(matches) else 1.0
         diagonal = min(np.hypot(*self.size1), np.hypot(*self.size0) * zoom)
         floor = slack * LENS_ERROR * max(1, zoom, diagonal / 1000)
@@ -65,7 +65,7 @@ class Geometry:
 
 
 def estimate(matches: Matches, problem: Problem, hint: Geometry | None = None) -> Geometry | None:
-    """The best geometry for `matches`, or None. An earlier one, `hint`, competes with fresh guesses."""
+    """The best geometry for `matches`, or None. An earlier `hint` competes with fresh guesses."""
     if len(matches) < MIN_MATCHES:
         return None
     tight, loose = problem.ideal(matches), problem.ideal(matches, PLANE_SLACK)

@@ -41,7 +41,7 @@ def _sample(image: np.ndarray, warp: np.ndarray, radius: int, out: np.ndarray) -
 
 
 @kernel
-def _dot(a: np.ndarray, b: np.ndarray) -> float:
+def _dot(a: np.ndarray, b: np.ndarray) -> np.float32:
     total = np.float32(0)
     for k in range(len(a)):
         total += a[k] * b[k]
@@ -50,7 +50,7 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
 
 @kernel
 def _standardize(values: np.ndarray, weights: np.ndarray) -> float:
-    """To zero mean and unit deviation under `weights`, which sum to 1. Returns the old deviation."""
+    """To mean 0 and deviation 1 under `weights`, which sum to 1. Returns the old deviation."""
     mean, power = np.float32(_dot(values, weights)), np.float32(1e-6)
     for k in range(len(values)):
         power += weights[k] * (values[k] - mean) ** 2
@@ -170,7 +170,7 @@ def align_patches(
                 break
         if correlation <= 0:
             continue
-        # Gradients that both patches share: noise has gradients too, but they hold nothing in place.
+        # Only the gradients that both patches share: those of noise hold nothing in place.
         _gradients(patch, side, hx, hy)
         precision = independent / (2 * (1 - min(correlation, 0.999)))
         results[n, 0] = correlation

@@ -12,7 +12,7 @@ from tiepoint.core.features import Matches
 from tiepoint.geometry.models import Model
 from tiepoint.geometry.residuals import normal_equations
 
-M = TypeVar("M", bound=Model, covariant=True)
+M = TypeVar("M", bound=Model)
 
 INLIER_SIGMAS = 3.0
 LOSS_SCALE = 1.5

@@ -9,9 +9,13 @@ from tiepoint.core.features import Matches
 from tiepoint.core.transforms import inverses, scales
 from tiepoint.geometry.patches import align_patches, window
 
+RADIUS, MAX_RADIUS = 8, 11  # patch samples
 MIN_CORRELATION = 0.6
-MAX_SHIFT = 4.0  # patch samples
+MAX_SHIFT = 5.0  # patch samples
 FLOOR = 0.06  # patch samples: no alignment is trusted beyond this
+FIRST_STEP = 2.4  # the first patch's sample spacing, in the match's standard deviations
+MAX_RESIZE = 0.3
+UNMODELLED = 1.6  # relief and shading add to the error that a flat patch's residual predicts
 LOOSEST = 3.0  # patch samples: the deviation along a bare edge
 
 
@@ -27,20 +31,22 @@ class Levels:
         return np.clip(np.log2(steps) + 0.4, 0, self.count - 1).astype(int)
 
 
-def refine(matches: Matches, levels0: Levels, levels1: Levels, radius: int = 6) -> Matches:
+def refine(matches: Matches, levels0: Levels, levels1: Levels, grain: float = 0.0) -> Matches:
     """Move each points1 to where its patch aligns best, and give it a covariance.
 
-    Patches of 2·`radius` - 1 samples a side shrink by halves until they reach the pixels of the
-    coarser image; each match keeps the size that locates it best. Matches that align at no size
-    stay as they were, with a correlation of 0.
+    Patches shrink by halves until they reach the pixels of the coarser image; each match keeps the
+    size that locates it best. Matches that align at no size stay as they were, with a correlation
+    of 0. `grain`, the 0-1 deviation of the noise, widens the patches and the covariances.
     """
     zoom = scales(matches.affines)
     finest = np.maximum(1, 1 / zoom)
-    halvings = np.maximum(np.rint(np.log2(1.2 * matches.sigmas / zoom / finest)), 1).astype(int)
+    halvings = np.maximum(np.rint(np.log2(FIRST_STEP * matches.sigmas / zoom / finest)), 1).astype(
+        int
+    )
     points1, affines = matches.points1.copy(), matches.affines.copy()
     covariances, correlations = matches.covariances.copy(), np.zeros(len(matches))
     variances = np.full(len(matches), np.inf)
-    grid = window(radius)
+    grid = window(round(min(RADIUS + 30 * grain, MAX_RADIUS)))
     for halving in range(halvings.max(initial=-1), -1, -1):
         rows = np.flatnonzero(
             (halvings >= halving) & ((correlations > 0) | (halvings - halving < 2))
@@ -55,12 +61,13 @@ def refine(matches: Matches, levels0: Levels, levels1: Levels, radius: int = 6) 
         spacing = steps * zoom[rows]
         good = fit[:, 0] > MIN_CORRELATION
         good &= np.hypot(*(warps1[:, :, 2] - points1[rows]).T) < MAX_SHIFT * spacing
-        good &= np.abs(scales(frames) / spacing - 1) < 0.5
+        good &= np.abs(scales(frames) / spacing - 1) < MAX_RESIZE
         good &= variance < variances[rows]
         rows = rows[good]
         points1[rows], affines[rows] = warps1[good, :, 2], frames[good] / steps[good, None, None]
         covariances[rows], variances[rows] = covariance[good], variance[good]
         correlations[rows] = fit[good, 0]
+    covariances[correlations > 0] *= (1 + 6 * grain) ** 2  # blurred noise repeats across samples
     return replace(
         matches,
         points1=points1,
@@ -92,4 +99,4 @@ def _covariances(information: np.ndarray) -> np.ndarray:
     xx, xy, yy = information.T
     lift = np.maximum(np.hypot((xx - yy) / 2, xy) - (xx + yy) / 2, 0) + LOOSEST**-2
     matrices = np.stack([xx + lift, xy, xy, yy + lift], axis=1).reshape(-1, 2, 2)
-    return inverses(matrices) + FLOOR**2 * np.eye(2)
+    return UNMODELLED**2 * (inverses(matrices) + FLOOR**2 * np.eye(2))

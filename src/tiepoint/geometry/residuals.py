@@ -89,7 +89,7 @@ def in_front(
     p1: np.ndarray,
     C: np.ndarray,
 ) -> np.ndarray:
-    """(N,): whether the rays, which 3×3 maps give in camera 1's axes, meet ahead of both cameras."""
+    """(N,): whether the rays, which 3×3 maps give in camera 1's axes, meet ahead of both."""
     ahead = np.empty(len(p0), np.bool_)
     for i in range(len(p0)):
         aa = ab = bb = at = bt = 0.0

@@ -35,7 +35,8 @@ class Evidence:
     places, aligned_places: grid cells that hold an inlier, and an inlier whose patches align.
     surprise: -ln of the number of times that chance would give so many places.
     share: of all aligned matches, the inliers. correlation, score: their means.
-    coverage: the share of the overlap's detail that they reach. spread: their hull's share of an image.
+    coverage: the share of the overlap's detail that they reach.
+    spread: their hull's share of an image.
     slack: the model's standard error, as a share of the error that would make it wrong.
     lead: the support that it has over a rival pose, as a share of its own.
     """
@@ -86,7 +87,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`related`: the probability of one scene. `confidence`: of one scene and the right geometry."""
+    """`related`: the probability of one scene. `confidence`: of that and the right geometry."""
 
     evidence: Evidence = Evidence()
     related: float = 0.0
@@ -121,7 +122,7 @@ def weigh(
     cells = np.floor(pool.points1 / side) @ [1, 1j]
     places = len(np.unique(cells[inliers]))
 
-    # The filters pass only matches that move with their neighbours, so chance has a cell to miss by.
+    # Filtered matches move with their neighbours, so chance has only a cell to miss by.
     band = 2 * INLIER_SIGMAS * np.median(problem.weighed(pool[inliers], model).sigmas) / (2 * side)
     planar = isinstance(model, Planar)
     chance = min(band, 0.9) ** (2 if planar else 1)

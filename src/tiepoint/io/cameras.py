@@ -41,7 +41,7 @@ _ROS_MODELS = {"plumb_bob": "opencv", "rational_polynomial": "opencv", "equidist
 
 
 def read_camera(source: Any, image: Image) -> Camera:
-    """The camera of `image` from a Camera, a 3×3 matrix, a mapping, "fx,fy,cx,cy", "exif" or a path."""
+    """The camera of `image`: a Camera, 3×3 matrix, mapping, "fx,fy,cx,cy", "exif" or path."""
     if isinstance(source, Camera):
         camera = source
     elif isinstance(source, Mapping):
@@ -110,7 +110,7 @@ def _from_mapping(given: Mapping, strict: bool) -> Camera:
     names = {
         key: _SYNONYMS.get(str(key).strip().lower(), str(key).strip().lower()) for key in given
     }
-    values = {
+    values: dict[str, Any] = {
         names[key]: value.get("data") if isinstance(value, Mapping) else value
         for key, value in given.items()
     }
@@ -125,7 +125,7 @@ def _from_mapping(given: Mapping, strict: bool) -> Camera:
     )
     model = str(values.get("model") or "")
     distortion = values.get("distortion")
-    lens = () if distortion is None else distortion, _ROS_MODELS.get(model, model), size
+    lens: Any = () if distortion is None else distortion, _ROS_MODELS.get(model, model), size
     if "k" in values:
         flat = np.array(values["k"], object)
         return Camera.from_matrix(flat.reshape(3, 3) if flat.size == 9 else flat, *lens)
@@ -135,7 +135,7 @@ def _from_mapping(given: Mapping, strict: bool) -> Camera:
 
 
 def _from_table(text: str) -> Camera:
-    """Three rows of three numbers; one row of fx fy cx cy [distortion]; or a line of cameras.txt."""
+    """A 3×3 matrix; one row of fx fy cx cy [distortion]; or a line of cameras.txt."""
     rows = []
     for line in text.splitlines():
         line = re.sub(r"[\[\]()\"]", " ", line.partition("#")[0]).strip(" \t,;")

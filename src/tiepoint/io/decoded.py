@@ -28,9 +28,8 @@ def check_size(width: int, height: int) -> None:
     if width * height == 0:
         raise InputError(f"it has no pixels ({width}×{height})")
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise InputError(
-            f"{width}×{height} pixels is over the limit of {MAX_PIXELS:,} in all and {MAX_SIDE:,} a side"
-        )
+        limit = f"{MAX_PIXELS:,} in all and {MAX_SIDE:,} a side"
+        raise InputError(f"{width}×{height} pixels is over the limit of {limit}")
 
 
 def check_number(what: str, number: object, count: int) -> int:

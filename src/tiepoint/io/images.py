@@ -55,7 +55,7 @@ def _read_mask(source: Any, width: int, height: int) -> np.ndarray:
         raise InputError(f"the mask is {columns}×{rows} pixels, but its image is {width}×{height}")
     # Lossy compression leaves small values around the edges of what was zero.
     zero = mask.bands.max() / 2 if mask.lossy else 0
-    keep = (np.abs(mask.bands.astype(np.float32)) > zero).any(2)
+    keep = np.max(np.abs(mask.bands.astype(np.float32)) > zero, axis=2)
     return keep if mask.valid is None else keep & mask.valid
 
 
@@ -94,5 +94,7 @@ def _from_array(source: Any, band: int | None) -> Decoded:
         valid, usual = array[..., -1] > 0, range(count - 1)
     chosen = choose_bands(band, count, usual)
     if np.ma.isMaskedArray(source):
-        valid = both_valid(valid, ~np.atleast_3d(np.ma.getmaskarray(source))[..., chosen].any(2))
+        valid = both_valid(
+            valid, ~np.max(np.atleast_3d(np.ma.getmaskarray(source))[..., chosen], 2)
+        )
     return Decoded(array if len(chosen) == count else array[..., chosen], valid)

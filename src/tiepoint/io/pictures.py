@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+from PIL.ImageFile import ImageFile
 
 from tiepoint.core.errors import InputError
 from tiepoint.io.decoded import Decoded, check_number, check_size, choose_bands
@@ -48,7 +49,7 @@ def read_file(path: Path, band: int | None, page: int | None) -> Decoded:
         return read_picture(picture, band, page)
 
 
-def _open(path: Path, head: bytes) -> PIL.Image.Image:
+def _open(path: Path, head: bytes) -> ImageFile:
     heif = head[4:8] == b"ftyp" and b"avi" not in head[8:]
     if heif:
         import pillow_heif

@@ -45,7 +45,7 @@ def _read(dataset: rasterio.DatasetReader, band: int | None) -> Decoded:
     flags = dataset.mask_flag_enums[indexes[0] - 1]
     if MaskFlags.all_valid not in flags and MaskFlags.alpha not in flags:
         masks = dataset.read_masks(indexes) > 0
-        # In 8 bits, one band of a real colour often equals the nodata value; a wider fill never does.
+        # One band of a real 8-bit colour often equals the nodata value; a deeper one never does.
         valid = (
             masks.any(0)
             if bands.dtype == np.uint8

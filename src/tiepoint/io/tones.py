@@ -10,7 +10,7 @@ CHUNK_PIXELS = 1 << 20
 
 
 def is_alpha(band: np.ndarray) -> bool:
-    """Whether a last band is transparency. Near infrared is often stored, and even tagged, as such."""
+    """Whether a last band is transparency. Near infrared is often tagged as such."""
     sample = _thinned(band)
     return bool(((sample == 0) | (sample == sample.max())).mean() > 0.5)
 

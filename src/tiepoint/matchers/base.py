@@ -33,11 +33,13 @@ class Matcher(Protocol):
     def invariant(self) -> bool:
         """Whether it copes with any turn and zoom by itself, so that searching them is useless."""
 
+    def __hash__(self) -> int: ...
+
     def describe(self, view: View) -> Any:
         """Whatever can be computed from one view alone."""
 
     def propose(self, first: Any, second: Any, turns: int, limit: int) -> Proposals:
-        """Match two descriptions, with `turns` quarter turns of the second and `limit` keypoints."""
+        """Match `limit` keypoints of two descriptions, the second under `turns` quarter turns."""
 
 
 @dataclass(frozen=True)

@@ -22,17 +22,16 @@ class Neighbours:
 def nearest_neighbours(first: np.ndarray, second: np.ndarray) -> Neighbours:
     """Search (M, D) `second` for each row of (N, D) `first`. Both are float32, and not empty."""
     norms0, norms1 = (np.einsum("ij,ij->i", d, d) for d in (first, second))
-    # A column per row of `first`: nearest distance, second nearest, index; and likewise backwards.
-    forward = np.full((3, len(first)), np.inf, np.float32)
-    backward = np.empty(len(second), np.float32)
+    nearest, runner_up, chosen = np.full((3, len(first)), np.inf, np.float32)
+    backward = np.empty(len(second), np.int32)  # the least distance from each of `second`
     products = np.empty((BLOCK_ROWS, len(first)), np.float32)
     for start in range(0, len(second), BLOCK_ROWS):
         rows = slice(start, start + BLOCK_ROWS)
         block = np.matmul(second[rows], first.T, out=products[: len(second[rows])])
-        _scan(block, norms0, norms1[rows], start, *forward, backward[rows].view(np.int32))
-    nearest, runner_up, index = forward[0], forward[1], forward[2].astype(np.intp)
+        _scan(block, norms0, norms1[rows], start, nearest, runner_up, chosen, backward[rows])
+    index = chosen.astype(np.intp)
     ratio = np.divide(nearest, runner_up, out=np.ones(len(first)), where=runner_up > 0)
-    return Neighbours(index, ratio, nearest <= backward.view(np.int32)[index])
+    return Neighbours(index, ratio, nearest <= backward[index])
 
 
 @kernel

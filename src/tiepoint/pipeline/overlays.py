@@ -94,7 +94,7 @@ def _middle_share(matches: Matches, image: Prepared) -> float:
 
 
 def find_overlay(refined: Matches, first: Prepared, second: Prepared) -> Overlay | None:
-    """Decide on refined `suspects`. Two sensors on one grid match in few places too, but loosely."""
+    """Decide on refined `suspects`. Two sensors on one grid match in few places, but loosely."""
     aligned = refined[refined.correlations > 0]
     still = aligned[_anchored(aligned, first, second)]
     if len(still) < max(MIN_MATCHES, len(aligned) / 2):
@@ -104,7 +104,7 @@ def find_overlay(refined: Matches, first: Prepared, second: Prepared) -> Overlay
 
 
 def coverage(inliers: Matches, first: Prepared, second: Prepared) -> float:
-    """The share of the detailed part of the overlap that holds inliers, in the image that has more."""
+    """The share of the overlap's detailed part that holds inliers, in the image with more."""
     to_second = overall_map(inliers)
     if np.linalg.det(to_second) <= 0:
         return 0.0

@@ -42,14 +42,14 @@ class Prepared:
 
     def shows(self, points: np.ndarray) -> np.ndarray:
         """(N,): whether each of (N, 2) points is on a valid pixel."""
-        inside = ((points >= 0) & (points <= np.subtract(self.size, 1))).all(1)
+        inside = np.min((points >= 0) & (points <= np.subtract(self.size, 1)), axis=1)
         if self.image.valid is not None:
             x, y = np.rint(points[inside]).astype(int).T
             inside[inside] = self.image.valid[y, x] > 0
         return inside
 
     def smoothed(self, level: int) -> np.ndarray:
-        """A pyramid level, blurred enough to interpolate and to take gradients through its noise."""
+        """A pyramid level, blurred enough to interpolate and to take gradients through noise."""
         sigma = min(0.5 + 8 * self.grain / 2**level, 1.5)
         pixels = self.pyramid[level].pixels
         return self.keep(("smoothed", level), lambda: cv2.GaussianBlur(pixels, (0, 0), sigma))

@@ -1,6 +1,6 @@
 """Presets: which attempts to make, cheapest first, and when to stop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tiepoint.geometry.verdict import Verdict
@@ -33,8 +33,8 @@ class Preset:
         precise = evidence.aligned_places >= self.places and evidence.slack < self.slack
         return precise and evidence.share > 0.5 and evidence.lead > 0.1 and verdict.confidence > 0.9
 
-    def run(self, search: Search, matchers: dict[str, Sequence[Matcher]]) -> Iterator[Attempt]:
-        """Make attempts until satisfied, yielding after each. `matchers` stand in for each method."""
+    def run(self, search: Search, matchers: Mapping[str, Sequence[Matcher]]) -> Iterator[Attempt]:
+        """Make attempts until satisfied, yielding after each. `matchers` are those of a method."""
         done = set()
         for attempt, method in self.steps:
             for matcher in matchers[method]:
@@ -57,7 +57,7 @@ _SEARCH = (
 )
 
 PRESETS = {
-    "fast": Preset(_net(upright, rematch, diagonal, zooms), places=30, slack=0.1),
-    "default": Preset((*_SEARCH, *_net(closer)), places=60, slack=0.025),
+    "fast": Preset(_net(upright, rematch, diagonal, zooms), places=30, slack=0.15),
+    "default": Preset((*_SEARCH, *_net(closer)), places=60, slack=0.035),
     "best": Preset((*_SEARCH, *_net(tilts, rematch, closer)), places=200, slack=0.005),
 }

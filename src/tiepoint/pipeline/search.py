@@ -24,6 +24,7 @@ MAX_GUIDED = 500
 ENOUGH_INLIERS = 600
 GUIDED_ROUNDS = 2
 GUIDED_CORRELATION = 0.75
+ANCHOR_CORRELATION = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +124,9 @@ class Search:
     def _guide(self, proposals: Proposals) -> bool:
         """Add matches around the inliers. Returns whether there were many to add."""
         known = self.matches
-        anchors = known[self.inliers(known) & (known.correlations > 0)]
+        # Well-aligned outliers guide too: the geometry may be the one at fault.
+        floor = np.where(self.inliers(known), 0, ANCHOR_CORRELATION)
+        anchors = known[known.correlations > floor]
         if len(anchors) > ENOUGH_INLIERS or not proposals.features:
             return False
         tries = guided_matches(*proposals.features, anchors, known.points0[known.correlations > 0])
@@ -156,12 +159,12 @@ class Search:
         """Align matches at full resolution, dropping those that end up on ignored pixels."""
         images = self.first, self.second
         levels = [Levels(image.smoothed, len(image.pyramid)) for image in images]
-        radius = round(min(6 + 30 * max(image.grain for image in images), 11))
+        grain = max(image.grain for image in images)
         parts = np.array_split(
             np.arange(len(matches)), min(thread_count(), 1 + len(matches) // 200)
         )
         refined = Matches.join(
-            parallel_map(lambda p: refine(matches[p], levels[0], levels[1], radius), parts)
+            parallel_map(lambda p: refine(matches[p], levels[0], levels[1], grain), parts)
         )
         ideal = self.problem.ideal(refined)
         usable = np.isfinite(ideal.points0 + ideal.points1).all(1)

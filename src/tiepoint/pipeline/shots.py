@@ -43,7 +43,7 @@ class Shot:
 
     @property
     def reach(self) -> float:
-        """The px² of the image that filters size their neighbourhoods by: no less than a base view."""
+        """The px² of the image that filters size neighbourhoods by: a base view or more."""
         return self.area * max(1, BASE_AREA / self.view_area)
 
     @property
@@ -67,16 +67,16 @@ class Shot:
 
 def extent(image: Prepared) -> np.ndarray:
     """The corners (4, 2) of the box around the valid pixels."""
-    if image.image.valid is None:
+    if (valid := image.image.valid) is None:
         return corners(image.size)
-    x, y, width, height = image.keep("box", lambda: cv2.boundingRect(image.pyramid[0].interior(0)))
+    x, y, width, height = image.keep("box", lambda: cv2.boundingRect(valid))
     return corners((width, height)) + np.array([x, y])
 
 
 def standard_shot(
     image: Prepared, zoom: float = 1, degrees: float = 0, tilt: float = 1, axis_degrees: float = 0
 ) -> Shot:
-    """The whole image at `zoom` times the base resolution, squeezed by `tilt` along an axis, turned."""
+    """The image at `zoom` times the base resolution, squeezed by `tilt` along an axis, turned."""
     region = extent(image)
     size = np.maximum(np.ptp(region, axis=0), 1)
     scale = min(np.sqrt(BASE_AREA / size.prod()), MAX_BASE_ENLARGEMENT) * zoom
@@ -100,7 +100,7 @@ def overall_map(matches: Matches) -> np.ndarray:
 
 
 def overlap(to_other: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """The part of the polygon `own` that the affine map `to_other` takes into the polygon `other`."""
+    """The part of the polygon `own` that the affine `to_other` takes into the polygon `other`."""
     theirs = transform(np.linalg.inv(to_other), other)
     area, polygon = cv2.intersectConvexConvex(own.astype(np.float32), theirs.astype(np.float32))
     return polygon.reshape(-1, 2).astype(float) if area > 0 else own
@@ -123,5 +123,5 @@ def overlap_shots(
     linear1 = half_tilt @ np.linalg.inv(to_second[:2, :2])
     area = np.sqrt(Shot(first, half_tilt, region0).area * Shot(second, linear1, region1).area)
     scale = zoom * np.sqrt(BASE_AREA / (area * scales(linear1) + 1))
-    scale = min(scale, zoom * MAX_BASE_ENLARGEMENT / max(1, scales(linear1)) ** 0.7)
+    scale = min(scale, zoom * MAX_BASE_ENLARGEMENT / max(1, float(scales(linear1))) ** 0.7)
     return Shot(first, scale * half_tilt, region0), Shot(second, scale * linear1, region1)

@@ -34,7 +34,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Batches(Dataset):
-    """The batch of a step depends only on the seed and the step, so a resumed run repeats exactly."""
+    """A batch depends only on the seed and the step, so a resumed run repeats exactly."""
 
     pictures: Pictures
     size: int

@@ -10,6 +10,7 @@ SHARPNESS = 20.0  # logits are this times the cosine
 SAME_POINT_PX = 4.5
 CORNER_WEIGHT = 12.0
 TRUST_WEIGHT = 0.5
+_NATIVE_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def sample(maps: Tensor, points: Tensor, stride: int) -> Tensor:
@@ -23,7 +24,11 @@ def sample(maps: Tensor, points: Tensor, stride: int) -> Tensor:
 def pair_loss(network: Network, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The loss on a batch of `make_sample`s, and the share of points that are matched right."""
     images = batch["images"].flatten(0, 1)[:, None].contiguous(memory_format=torch.channels_last)
-    corners, fine, coarse, trust = network(images)
+    # Only where the processor has bfloat16: emulated, it is slower than float32.
+    halved = torch.cuda.is_bf16_supported() if images.is_cuda else _NATIVE_BFLOAT16
+    with torch.autocast(images.device.type, torch.bfloat16, enabled=halved):
+        outputs = network(images)
+    corners, fine, coarse, trust = (values.float() for values in outputs)
     points, valid = batch["points"].flatten(0, 1), batch["valid"].flatten()
 
     def by_view(values: Tensor) -> Tensor:  # (2B, N, C) to (2, valid points, C)

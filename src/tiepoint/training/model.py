@@ -40,9 +40,11 @@ class TurnConv(nn.Module):
 
     def folded(self) -> tuple[Tensor, Tensor]:
         """Kernel and bias of the one plain convolution that this layer is at inference."""
-        gain, bias = self.gain, self.bias
+        gain: Tensor = self.gain
+        bias: Tensor = self.bias
         if self.norm is not None:
-            assert self.norm.running_mean is not None and self.norm.running_var is not None
+            assert self.norm.running_mean is not None
+            assert self.norm.running_var is not None
             gain = gain * (self.norm.running_var.view(TURNS, -1).mean(0) + self.norm.eps).rsqrt()
             bias = bias - gain * self.norm.running_mean.view(TURNS, -1).mean(0)
         return self.kernel() * gain.repeat(TURNS)[:, None, None, None], bias.repeat(TURNS)
@@ -75,10 +77,10 @@ class Network(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.to4 = nn.Sequential(TurnConv(1, 16, 4), TurnConv(16, 32, 4), TurnConv(32, 32))
-        self.to8 = nn.Sequential(TurnConv(32, 64, 4), TurnConv(64, 64))
-        self.to16 = nn.Sequential(TurnConv(64, 128, 4), TurnConv(128, 128), TurnConv(128, 128))
-        self.from16 = TurnConv(128, 64, 1, relu=False)
-        self.mix8 = TurnConv(64, 96)
+        self.to8 = nn.Sequential(TurnConv(32, 64, 4), TurnConv(64, 96))
+        self.to16 = nn.Sequential(TurnConv(96, 192, 4), TurnConv(192, 192), TurnConv(192, 192))
+        self.from16 = TurnConv(192, 96, 1, relu=False)
+        self.mix8 = TurnConv(96, 96)
         self.from8 = TurnConv(96, 32, 1, relu=False)
         self.mix4 = TurnConv(32, 32)
         self.corners = TurnConv(32, 4, 1, relu=False, norm=False)

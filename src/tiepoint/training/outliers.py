@@ -58,7 +58,7 @@ class OutlierNetwork(nn.Module):
 
     def forward(self, own: Tensor, neighbours: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         neighbours = neighbours.T
-        x, y, u, v = offsets.permute(2, 1, 0)  # each (K, N)
+        x, y, u, v = offsets.permute(2, 1, 0).unbind()  # each (K, N)
         here, there, apart = _size(x, y), _size(u, v), _size(u - x, v - y)
         cosine = (x * u + y * v) * (-here - there).exp()
         edges = self.edge(torch.stack([here, there, apart, cosine, (here - there).abs()], 2))

@@ -71,7 +71,7 @@ def _grey(albedo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def lit_scene(pictures: Pictures, rng: np.random.Generator, side: int) -> tuple[Scene, list]:
     """A scene, and its lit grey texture as each of the two views sees it."""
     if pictures.aligned and rng.random() < ALIGNED_SHARE:
-        pair = pictures.aligned[rng.integers(len(pictures.aligned))]
+        pair = pictures.aligned[int(rng.integers(len(pictures.aligned)))]
         size = min(pair[0].shape[:2])
         y, x = (rng.integers(extent - size + 1) for extent in pair[0].shape[:2])
         scene_side = round(side * rng.uniform(1.1, 1.5))
@@ -157,7 +157,7 @@ def make_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.nd
     """
     views = render_pair(pictures, rng)
     strengths = [_corner_strength(view.clean) for view in views]
-    corners = []
+    corners: list[np.ndarray] = []
     for this, other in ((1, 0), (0, 1)):
         there, inside, visible = transfer(_halve(views[this].surface), views[other])
         theirs = cv2.remap(strengths[other], there / 2 - 0.25, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]

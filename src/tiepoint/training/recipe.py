@@ -97,7 +97,7 @@ def train_network(
     start: Path | None = None,
     workers: int = 0,
 ) -> Iterator[Progress]:
-    """Train, from the weights in `start` if given, and export to `out`. Resumes what `out` holds."""
+    """Train, from the weights in `start` if given, and export to `out`, or resume there."""
     torch.manual_seed(seed)
     network = load_network(start) if start else Network()
     if (out / FLOAT_FILE).exists() and not (out / CHECKPOINT_FILE).exists():

@@ -1,4 +1,4 @@
-"""Synthetic 3D scenes: photos draped over a relief, rendered with parallax, occlusion and shadows."""
+"""Synthetic 3D scenes: photos draped over a relief, with parallax, occlusion and shadows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ def _outline(rng: np.random.Generator, side: int) -> np.ndarray:
 
 
 def _repeat(albedo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Tile a part of the picture, as on a facade, leaving a trace of the rest to tell tiles apart."""
+    """Tile a part of the picture, as on a facade, with a trace of the rest to tell tiles apart."""
     side = len(albedo)
     h, w = rng.integers(24, 80, 2)
     y, x = rng.integers(side - 80, size=2)
@@ -79,7 +79,7 @@ def make_scene(photos: Sequence[np.ndarray], rng: np.random.Generator, side: int
     """A relief of hills, folds and blocks, textured from uint8 RGB `photos` or left bare."""
 
     def texture() -> np.ndarray:
-        return crop(photos[rng.integers(len(photos))], rng, side)
+        return crop(photos[int(rng.integers(len(photos)))], rng, side)
 
     def cells(low: int, high: int) -> int:
         return int(rng.integers(low, high)) * side // SIDE

@@ -1,4 +1,4 @@
-"""What cameras and other sensors do to a grey picture: tone, blur and noise. All in 0-1, float32."""
+"""What cameras and other sensors do to a grey picture: tone, blur and noise. In 0-1, float32."""
 
 import cv2
 import numpy as np

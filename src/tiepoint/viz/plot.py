@@ -29,7 +29,7 @@ def _panel(image: Image) -> View:
 
 
 def draw(result: Result, image0: Image, image1: Image) -> np.ndarray:
-    """Both images side by side as RGB uint8. A tie point has one colour in both; some have lines."""
+    """Both images side by side, RGB uint8. A tie point has one colour in both; some get lines."""
     panels = _panel(image0), _panel(image1)
     offsets = [(0, CAPTION_PX), (panels[0].size[0] + GAP_PX, CAPTION_PX)]
     width = max(offsets[1][0] + panels[1].size[0], 640)

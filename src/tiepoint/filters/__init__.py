@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from tiepoint.core.features import Matches
-from tiepoint.filters.adalam import adalam
-from tiepoint.filters.learned import learned
+from tiepoint.filters import adalam, learned
 from tiepoint.matchers.base import Proposals
 
 Filter = Callable[[Proposals, tuple[float, float]], Matches]
@@ -12,6 +11,6 @@ Filter = Callable[[Proposals, tuple[float, float]], Matches]
 FILTERS: dict[str, Filter] = {
     "none": lambda found, _: found.matches[found.mutual],
     "ratio": lambda found, _: found.matches[found.distinct],
-    "adalam": lambda found, areas: adalam(found.matches, found.distinct, areas),
-    "learned": learned,
+    "adalam": lambda found, areas: adalam.adalam(found.matches, found.distinct, areas),
+    "learned": learned.learned,
 }

@@ -66,7 +66,7 @@ class Geometry:
 
 def estimate(matches: Matches, problem: Problem, hint: Geometry | None = None) -> Geometry | None:
     """The best geometry for `matches`, or None. An earlier `hint` competes with fresh guesses."""
-    if len(matches) < MIN_MATCHES:
+    if min(len(np.unique(p @ [1, 1j])) for p in (matches.points0, matches.points1)) < MIN_MATCHES:
         return None
     tight, loose = problem.ideal(matches), problem.ideal(matches, PLANE_SLACK)
     earlier = hint.fit.model if hint else None

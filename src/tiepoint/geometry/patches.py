@@ -147,7 +147,7 @@ def align_patches(
             _standardize(patch, weights)
             for k in range(count):
                 residual[k] = weights[k] * patch[k]
-            correlation = _dot(residual, template)
+            correlation = float(_dot(residual, template))
             if correlation < (0.0 if iteration < 2 else 0.3):
                 break
             for p in range(6):

@@ -19,6 +19,7 @@ CLEAR_STRENGTH = 100
 MIN_STRENGTH = 2.0
 MIN_GUIDES = 6
 SAME_MAP = 0.12
+TRACE = 0.05  # the probability of one scene below which costly attempts are not worth making
 
 
 def _best_of(
@@ -87,6 +88,34 @@ def far_zooms(search: Search, matcher: Matcher) -> None:
         _best_of(search, matcher, _gaps(search, 1.8, (0.45, 0.25)), 4096)
 
 
+def finer(search: Search, matcher: Matcher) -> None:
+    """Both images in more detail, where there is a trace of an overlap."""
+    if _lost(search, matcher) and search.verdict.related > TRACE:
+        first = standard_shot(search.first, 1.7)
+        views = [(first, standard_shot(search.second, 1.7, degrees)) for degrees in (0, 45)]
+        _best_of(search, matcher, views, 3000)
+
+
+def negative(search: Search, matcher: Matcher) -> None:
+    """Reversed contrast, as between some bands and stains. If that fits, the search goes on so."""
+    if search.verdict.related < 0.9:
+        rival = Search(search.first.negative(), search.second, search.problem, search.filter)
+        if matcher.invariant:
+            upright(rival, matcher)
+        else:
+            first = standard_shot(rival.first)
+            views = [(first, standard_shot(rival.second, 1, degrees)) for degrees in (0, 45)]
+            _best_of(rival, matcher, views, PROBE_KEYPOINTS)
+        if rival.verdict.related > max(search.verdict.related, 0.9):
+            vars(search).update(vars(rival))
+
+
+def second_opinion(search: Search, matcher: Matcher) -> None:
+    """Another matcher's first attempt, where there is a trace of an overlap."""
+    if search.verdict.related > TRACE:
+        upright(search, matcher)
+
+
 def tilts(search: Search, matcher: Matcher, tilt: float = 2.5, directions: int = 4) -> None:
     """One image squeezed along each of several directions, as a slanted camera would (ASIFT)."""
     if _lost(search, matcher):
@@ -120,5 +149,5 @@ def rematch(search: Search, matcher: Matcher, zoom: float = 1) -> None:
 
 def closer(search: Search, matcher: Matcher) -> None:
     """The overlap again, in more detail."""
-    if search.verdict.related > 0.05:
+    if search.verdict.related > TRACE:
         rematch(search, matcher, 1.5)

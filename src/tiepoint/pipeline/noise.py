@@ -123,6 +123,10 @@ def measure_noise(pixels: np.ndarray, valid: np.ndarray | None) -> Noise:
         return Noise("correlated", 2 * _floor(coarse))
     if np.median(deviations) < QUIET or level < QUIET / 2:
         return Noise("none", level)
+    # Print and foliage can fill most blocks, but noise leaves no well-lit one calm.
+    lit = np.sort(deviations[(means > 0.4) & (means < 0.93)])
+    if len(lit) > 8 and lit[2] < min(QUIET * 0.6, level / 2):
+        return Noise("none", float(lit[2]))
     unclipped = (means > 1.3 * deviations) & (means < 1 - 1.3 * deviations) & (deviations > 0)
     if unclipped.sum() >= 8 and np.log(means[unclipped]).std() > 0.2:
         growth = np.polyfit(np.log(means[unclipped]), np.log(deviations[unclipped]), 1)[0]

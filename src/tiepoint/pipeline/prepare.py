@@ -1,7 +1,7 @@
 """An image made ready for matching: grey, cleaned, in a pyramid, with its features kept."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import cv2
@@ -13,6 +13,8 @@ from tiepoint.pipeline.noise import measure_noise, remove_impulses, remove_strip
 
 T = TypeVar("T")
 
+MASK_CLEARANCE_PX = 4
+_AROUND = MASK_CLEARANCE_PX * np.mgrid[-1:2, -1:2].reshape(2, -1).T
 FULL_CONTRAST = 128  # pictures that span fewer grey levels are stretched
 
 
@@ -41,12 +43,22 @@ class Prepared:
         return self._kept[key]
 
     def shows(self, points: np.ndarray) -> np.ndarray:
-        """(N,): whether each of (N, 2) points is on a valid pixel."""
+        """(N,): whether each of (N, 2) points is in the image, and clear of what is ignored."""
         inside = np.min((points >= 0) & (points <= np.subtract(self.size, 1)), axis=1)
         if self.image.valid is not None:
-            x, y = np.rint(points[inside]).astype(int).T
-            inside[inside] = self.image.valid[y, x] > 0
+            around = np.rint(points[inside, None] + _AROUND).clip(0, np.subtract(self.size, 1))
+            x, y = around.astype(int).T
+            inside[inside] = self.image.valid[y, x].all(0)
         return inside
+
+    def negative(self) -> "Prepared":
+        """With black and white swapped."""
+
+        def compute() -> Prepared:
+            pyramid = tuple(replace(level, pixels=~level.pixels) for level in self.pyramid)
+            return replace(self, pyramid=pyramid, _kept={})
+
+        return self.keep("negative", compute)
 
     def smoothed(self, level: int) -> np.ndarray:
         """A pyramid level, blurred enough to interpolate and to take gradients through noise."""
@@ -66,8 +78,8 @@ def prepare(image: Image) -> Prepared:
         grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
     else:  # more even weights average more of the noise away
         grey = cv2.transform(pixels, np.array([[0.32, 0.38, 0.3]]))
-    if valid is not None:  # what is ignored must not leak into descriptors and patches
-        grey = np.where(valid, grey, np.uint8(cv2.mean(grey, valid)[0]))
+    if valid is not None:
+        grey = _fill(grey, valid)
     grey, stripes = remove_stripes(grey)
     grey = _stretch(grey)
     left = noise if noise.kind == "none" else measure_noise(grey, valid)
@@ -77,6 +89,18 @@ def prepare(image: Image) -> Prepared:
     elif stripes > grain:
         noise = Noise("stripes", stripes)
     return Prepared(image, build_pyramid(grey, valid), noise, grain)
+
+
+def _fill(grey: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """Paint over what is ignored with its surroundings: neither it nor its outline may match."""
+    if valid.all() or min(grey.shape) < 2:
+        return grey & valid
+    half = (np.array(grey.shape[::-1]) + 1) // 2
+    share, total = (
+        cv2.resize(a, half, interpolation=cv2.INTER_AREA) for a in (valid, grey & valid)
+    )
+    coarse = _fill(cv2.divide(total, share, scale=255), cv2.compare(share, 32, cv2.CMP_GT))
+    return cv2.copyTo(grey, valid, cv2.resize(coarse, grey.shape[::-1]))
 
 
 def _stretch(grey: np.ndarray) -> np.ndarray:

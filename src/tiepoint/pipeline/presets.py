@@ -10,7 +10,10 @@ from tiepoint.pipeline.attempts import (
     closer,
     diagonal,
     far_zooms,
+    finer,
+    negative,
     rematch,
+    second_opinion,
     tilts,
     upright,
     zooms,
@@ -51,13 +54,13 @@ def _net(*attempts: Attempt) -> tuple[tuple[Attempt, str], ...]:
 
 
 _SEARCH = (
-    *_net(upright, rematch, diagonal, zooms),
-    (upright, "rootsift"),
-    *_net(rematch, far_zooms),
+    *_net(upright, rematch, diagonal, zooms, negative, far_zooms, finer, closer),
+    (second_opinion, "rootsift"),
+    *_net(rematch),
 )
 
 PRESETS = {
     "fast": Preset(_net(upright, rematch, diagonal, zooms), places=30, slack=0.15),
-    "default": Preset((*_SEARCH, *_net(closer)), places=60, slack=0.035),
+    "default": Preset(_SEARCH, places=60, slack=0.035),
     "best": Preset((*_SEARCH, *_net(tilts, rematch, closer)), places=200, slack=0.005),
 }

@@ -1,8 +1,31 @@
 """The one way that tight loops are compiled."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numba
+import numpy as np
 
 # Reordering sums lets loops use SIMD; NaN and infinity keep their meaning.
-_FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "fastmath": {"reassoc", "contract", "arcp", "nsz"},
+    "error_model": "numpy",
+}
 
-kernel = numba.njit(cache=True, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile on first use, and keep the machine code on disk wherever that can be written."""
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # a read-only install without a home folder, as in many containers
+        return numba.njit(**_OPTIONS)(function)
+
+
+@kernel
+def dot(a: np.ndarray, b: np.ndarray) -> np.float32:
+    """Of float32 vectors. Numba's own needs SciPy, and is slower on short ones."""
+    total = np.float32(0)
+    for k in range(len(a)):
+        total += a[k] * b[k]
+    return total

@@ -55,7 +55,7 @@ def quarter_turned(features: Features, turns: int) -> Features:
     shift = turns * features.descriptors.shape[1] // 4
     return replace(
         features,
-        frames=features.frames @ turn(turns * np.pi / 2),
+        frames=(features.frames.reshape(-1, 2) @ turn(turns * np.pi / 2)).reshape(-1, 2, 2),
         descriptors=np.roll(features.descriptors, shift, axis=1),
     )
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tiepoint.core.compiled import kernel
+from tiepoint.core.compiled import dot, kernel
 
 ITERATIONS = 8
 CONVERGED = 0.02  # patch samples
@@ -11,47 +11,50 @@ RESIDUAL_AREA = 4.0  # samples per independent residual: interpolation and blur 
 
 
 @kernel
-def _sample(image: np.ndarray, warp: np.ndarray, radius: int, out: np.ndarray) -> bool:
-    """Bilinear values on the grid `warp` · (i, j, 1), clamped. False if its centre is outside."""
+def _sample(
+    image: np.ndarray, warp: np.ndarray, grid: np.ndarray, scratch: np.ndarray, out: np.ndarray
+) -> bool:
+    """Bilinear values at `warp` · (x, y, 1) of `grid`, clamped. False if the centre is outside.
+
+    Three passes, because the arithmetic vectorises only apart from the scattered reads.
+    """
     height, width = image.shape
     if not (0 <= warp[0, 2] <= width - 1 and 0 <= warp[1, 2] <= height - 1):
         return False
     if not abs(warp[0, 0]) + abs(warp[0, 1]) + abs(warp[1, 0]) + abs(warp[1, 1]) < 64:
         return False
-    flat = image.reshape(-1)
-    right, bottom = width - 1.001, height - 1.001
-    stride, one = np.uint64(width), np.uint64(1)  # unsigned indices need no wrap-around test
-    k = np.uint64(0)
-    for j in range(-radius, radius + 1):
-        x0, y0 = warp[0, 2] + warp[0, 1] * j, warp[1, 2] + warp[1, 1] * j
-        for i in range(-radius, radius + 1):
-            x, y = (
-                min(max(x0 + warp[0, 0] * i, 0.0), right),
-                min(max(y0 + warp[1, 0] * i, 0.0), bottom),
-            )
-            column, row = np.int64(x), np.int64(y)
-            fx, fy = np.float32(x - column), np.float32(y - row)
-            at = np.uint64(row * width + column)
-            a, b = np.float32(flat[at]), np.float32(flat[at + one])
-            c, d = np.float32(flat[at + stride]), np.float32(flat[at + stride + one])
-            top = a + fx * (b - a)
-            out[k] = top + fy * (c + fx * (d - c) - top)
-            k += one
+    # Counted from the centre's pixel, so that float32 is precise in an image of any size.
+    left, top = int(warp[0, 2]), int(warp[1, 2])
+    a, b, c = np.float32(warp[0, 0]), np.float32(warp[0, 1]), np.float32(warp[0, 2] - left)
+    d, e, f = np.float32(warp[1, 0]), np.float32(warp[1, 1]), np.float32(warp[1, 2] - top)
+    low_x, high_x = np.float32(-left), np.float32(min(width - 1 - left, 2000) - 0.001)
+    low_y, high_y = np.float32(-top), np.float32(min(height - 1 - top, 2000) - 0.001)
+    xs, ys, words = grid[0], grid[1], scratch[0].view(np.uint32)
+    across, down, centre = scratch[1], scratch[2], top * width + left
+    for k in range(len(out)):
+        x = min(max(a * xs[k] + b * ys[k] + c, low_x), high_x)
+        y = min(max(d * xs[k] + e * ys[k] + f, low_y), high_y)
+        column, row = np.floor(x), np.floor(y)
+        across[k], down[k] = x - column, y - row
+        words[k] = np.int32(row) * width + np.int32(column) + centre
+    flat, stride, one = image.reshape(-1), np.uint64(width), np.uint64(1)
+    for k in range(len(out)):
+        at = np.uint64(words[k])  # unsigned indices need no wrap-around test
+        below = flat[at + stride] | flat[at + stride + one] << 8
+        words[k] = flat[at] | flat[at + one] << 8 | below << 16
+    for k in range(len(out)):
+        word = words[k]
+        p, q = np.float32(np.uint8(word)), np.float32(np.uint8(word >> 8))
+        r, s = np.float32(np.uint8(word >> 16)), np.float32(np.uint8(word >> 24))
+        upper = p + across[k] * (q - p)
+        out[k] = upper + down[k] * (r + across[k] * (s - r) - upper)
     return True
-
-
-@kernel
-def _dot(a: np.ndarray, b: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    for k in range(len(a)):
-        total += a[k] * b[k]
-    return total
 
 
 @kernel
 def _standardize(values: np.ndarray, weights: np.ndarray) -> float:
     """To mean 0 and deviation 1 under `weights`, which sum to 1. Returns the old deviation."""
-    mean, power = np.float32(_dot(values, weights)), np.float32(1e-6)
+    mean, power = np.float32(dot(values, weights)), np.float32(1e-6)
     for k in range(len(values)):
         power += weights[k] * (values[k] - mean) ** 2
     gain = np.float32(1 / np.sqrt(power))
@@ -106,10 +109,9 @@ def align_patches(
     xs, ys, weights = grid[0], grid[1], grid[2]
     count = len(xs)
     side = int(np.sqrt(count) + 0.5)
-    radius = side // 2
-    independent = 1 / (_dot(weights, weights) * RESIDUAL_AREA)
+    independent = 1 / (dot(weights, weights) * RESIDUAL_AREA)
     results = np.zeros((len(warps0), 4))
-    work = np.zeros((7, count), np.float32)
+    work, scratch = np.zeros((7, count), np.float32), np.empty((3, count), np.float32)
     template, patch, residual = work[0], work[1], work[2]
     gx, gy, hx, hy = work[3], work[4], work[5], work[6]
     steepest, weighted = np.empty((6, count), np.float32), np.empty((6, count), np.float32)
@@ -118,7 +120,7 @@ def align_patches(
     for n in range(len(warps0)):
         warp = warps1[n]
         if (
-            not _sample(image0, warps0[n], radius, template)
+            not _sample(image0, warps0[n], grid, scratch, template)
             or _standardize(template, weights) < 0.3
         ):
             continue
@@ -129,29 +131,29 @@ def align_patches(
             steepest[4, k], steepest[5, k] = gy[k] * xs[k], gy[k] * ys[k]
         for p in range(6):
             # Only what brightness and contrast cannot explain tells where the patch is.
-            mean, gain = np.float32(_dot(steepest[p], weights)), np.float32(0)
+            mean, gain = np.float32(dot(steepest[p], weights)), np.float32(0)
             for k in range(count):
                 gain += weights[k] * steepest[p, k] * template[k]
             for k in range(count):
                 weighted[p, k] = weights[k] * (steepest[p, k] - mean - gain * template[k])
             for q in range(p + 1):
-                inverse[p, q] = inverse[q, p] = _dot(weighted[p], steepest[q])
+                inverse[p, q] = inverse[q, p] = dot(weighted[p], steepest[q])
             inverse[p, p] += 1e-4 if p < 2 else prior
             drift[p] = 0
         _invert(inverse)
         correlation = 0.0
         for iteration in range(ITERATIONS):
-            if not _sample(image1, warp, radius, patch):
+            if not _sample(image1, warp, grid, scratch, patch):
                 correlation = 0.0
                 break
             _standardize(patch, weights)
             for k in range(count):
                 residual[k] = weights[k] * patch[k]
-            correlation = float(_dot(residual, template))
+            correlation = float(dot(residual, template))
             if correlation < (0.0 if iteration < 2 else 0.3):
                 break
             for p in range(6):
-                pull[p] = _dot(weighted[p], patch) / max(correlation, 0.6)
+                pull[p] = dot(weighted[p], patch) / max(correlation, 0.6)
                 if p >= 2:
                     pull[p] -= prior * drift[p]
             for p in range(6):
@@ -174,7 +176,7 @@ def align_patches(
         _gradients(patch, side, hx, hy)
         precision = independent / (2 * (1 - min(correlation, 0.999)))
         results[n, 0] = correlation
-        results[n, 1] = precision * _dot(weighted[0], hx)
-        results[n, 2] = precision * (_dot(weighted[0], hy) + _dot(weighted[1], hx)) / 2
-        results[n, 3] = precision * _dot(weighted[1], hy)
+        results[n, 1] = precision * dot(weighted[0], hx)
+        results[n, 2] = precision * (dot(weighted[0], hy) + dot(weighted[1], hx)) / 2
+        results[n, 3] = precision * dot(weighted[1], hy)
     return results

@@ -1,7 +1,7 @@
 """What a matcher is, and the two kinds: keypoints with descriptors, and a user's function."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,13 +17,13 @@ from tiepoint.matchers.nearest import nearest_neighbours
 class Proposals:
     """Unfiltered `matches`; which are `mutual`, and which are also `distinct` by the ratio test.
 
-    `features` are the two sets that were compared, where the matcher has such.
+    `features()` gives all keypoints of both views, where the matcher has such.
     """
 
     matches: Matches
     mutual: np.ndarray
     distinct: np.ndarray
-    features: tuple[Features, Features] | None = None
+    features: Callable[[], tuple[Features, Features]] | None = None
 
 
 class Matcher(Protocol):
@@ -38,8 +38,8 @@ class Matcher(Protocol):
     def describe(self, view: View) -> Any:
         """Whatever can be computed from one view alone."""
 
-    def propose(self, first: Any, second: Any, turns: int, limit: int) -> Proposals:
-        """Match `limit` keypoints of two descriptions, the second under `turns` quarter turns."""
+    def propose(self, first: Any, second: Any, turns: int, limits: tuple[int, int]) -> Proposals:
+        """Match `limits` keypoints of two descriptions, the second under `turns` quarter turns."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,22 @@ class KeypointMatcher:
     def describe(self, view: View) -> Features:
         return self.extract(view, self.keypoints)
 
-    def propose(self, first: Features, second: Features, turns: int, limit: int) -> Proposals:
-        features = first, self.steer(second, turns) if self.steer else second
-        first, second = (f[:limit] if self.steer else f for f in features)
-        if min(len(first), len(second)) < 2:
+    def propose(
+        self, first: Features, second: Features, turns: int, limits: tuple[int, int]
+    ) -> Proposals:
+        def features(
+            limit0: int | None = None, limit1: int | None = None
+        ) -> tuple[Features, Features]:
+            if self.steer is None:
+                return first, second
+            return first[:limit0], self.steer(second[:limit1], turns)
+
+        ours, theirs = features(*limits)
+        if min(len(ours), len(theirs)) < 2:
             return Proposals(Matches.empty(), np.zeros(0, bool), np.zeros(0, bool))
-        found = nearest_neighbours(first.descriptors, second.descriptors)
-        matches = Matches.between(first, second[found.index], 1 - found.ratio)
+        found = nearest_neighbours(ours.descriptors, theirs.descriptors)
+        places = replace(theirs, descriptors=theirs.descriptors[:, :0])
+        matches = Matches.between(ours, places[found.index], 1 - found.ratio)
         return Proposals(matches, found.mutual, found.mutual & (found.ratio < self.ratio), features)
 
 
@@ -85,7 +94,7 @@ class FunctionMatcher:
     def describe(self, view: View) -> View:
         return view
 
-    def propose(self, first: View, second: View, turns: int, limit: int) -> Proposals:
+    def propose(self, first: View, second: View, turns: int, limits: tuple[int, int]) -> Proposals:
         linear = turn(-turns * np.pi / 2)
         to_turned = affine(linear, -0.5 - (corners(second.size) @ linear.T).min(0))
         pixels = np.rot90(second.pixels, turns).copy()

@@ -4,15 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from tiepoint.core.compiled import kernel
+from tiepoint.core.compiled import dot, kernel
 from tiepoint.core.features import Features, Matches
 from tiepoint.core.transforms import scales
 
 TAKEN = 3.0  # frame units: a keypoint this near to a match has been matched already
-NEAR, FURTHER = (
-    5.0,
-    0.3,
-)  # the search radius: frame units, and a share of the distance to the anchor
+# The search radius: frame units, and a share of the distance to the anchor.
+NEAR, FURTHER = 5.0, 0.3
 MIN_COSINE = 0.55
 
 
@@ -33,8 +31,10 @@ def guided_matches(
     predicted = anchors.points1 + offsets
     zoom = scales(anchors.affines)
     radii = (NEAR * units + FURTHER * distances) * zoom
+    second = second[np.argsort(second.points[:, 1], kind="stable")]
+    bands = np.searchsorted(second.points[:, 1], predicted[:, 1] + [-radii, radii])
     chosen, cosines = _most_similar(
-        first.descriptors, predicted, radii, second.descriptors, second.points
+        first.descriptors, predicted, radii, second.descriptors, second.points, bands
     )
     found = cosines > MIN_COSINE
     predicted[found] = second.points[chosen[found]]
@@ -69,17 +69,19 @@ def _most_similar(
     radii: np.ndarray,
     offered: np.ndarray,
     points: np.ndarray,
+    bands: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The best of `offered`, whose `points` are sorted by y, within each circle; its cosine."""
     chosen, cosines = np.zeros(len(wanted), np.int64), np.zeros(len(wanted))
+    gains = np.empty(len(offered))
+    for j in range(len(offered)):
+        gains[j] = 1 / np.sqrt(dot(offered[j], offered[j]) + 1)
     for i in range(len(wanted)):
         x, y, reach = centres[i, 0], centres[i, 1], radii[i] ** 2
-        for j in range(len(offered)):
+        gain = 1 / np.sqrt(dot(wanted[i], wanted[i]) + 1)
+        for j in range(bands[0, i], bands[1, i]):
             if (points[j, 0] - x) ** 2 + (points[j, 1] - y) ** 2 < reach:
-                product = own = theirs = np.float32(0)
-                for k in range(wanted.shape[1]):
-                    a, b = wanted[i, k], offered[j, k]
-                    product, own, theirs = product + a * b, own + a * a, theirs + b * b
-                cosine = product / np.sqrt(np.float64(own) * theirs + 1)
+                cosine = dot(wanted[i], offered[j]) * gain * gains[j]
                 if cosine > cosines[i]:
                     chosen[i], cosines[i] = j, cosine
     return chosen, cosines

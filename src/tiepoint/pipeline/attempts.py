@@ -16,7 +16,7 @@ KEYPOINTS = 1536
 PROBE_KEYPOINTS = 768
 INVARIANT_ZOOM = 1.5  # SIFT and ORB find their own scales, and need the finest
 CLEAR_STRENGTH = 100
-MIN_STRENGTH = 2.0
+MIN_STRENGTH = 3.5
 MIN_GUIDES = 6
 SAME_MAP = 0.12
 TRACE = 0.05  # the probability of one scene below which costly attempts are not worth making
@@ -28,9 +28,9 @@ def _best_of(
     """Try each pair of views under all quarter turns with `limit` keypoints; follow up the best."""
     usable = [pair for pair in views if all(shot.renderable for shot in pair)]
     probes = [Probe(*pair, turns) for pair, turns in product(usable, range(4))]
-    strengths = [finding.strength for finding in search.run(matcher, probes, limit)]
+    strengths = search.survey(matcher, probes, limit)
     if max(strengths, default=0) >= MIN_STRENGTH:
-        search.add(*search.run(matcher, [probes[np.argmax(strengths)]], 2 * KEYPOINTS))
+        search.add(search.find(matcher, probes[np.argmax(strengths)], 2 * KEYPOINTS))
         rematch(search, matcher)
 
 
@@ -50,11 +50,13 @@ def upright(search: Search, matcher: Matcher) -> None:
     views = first_shot(search.first, matcher), first_shot(search.second, matcher)
     if not all(shot.renderable for shot in views):
         return
-    [best] = search.run(matcher, [Probe(*views)], KEYPOINTS)
+    best = search.find(matcher, Probe(*views), KEYPOINTS)
     if best.strength < CLEAR_STRENGTH and not matcher.invariant:
-        quick = search.run(matcher, [Probe(*views, turns) for turns in range(4)], PROBE_KEYPOINTS)
-        if turns := int(np.argmax([finding.strength for finding in quick])):
-            [turned] = search.run(matcher, [Probe(*views, turns)], KEYPOINTS)
+        quick = search.survey(
+            matcher, [Probe(*views, turns) for turns in range(4)], PROBE_KEYPOINTS
+        )
+        if turns := int(np.argmax(quick)):
+            turned = search.find(matcher, Probe(*views, turns), KEYPOINTS)
             best = max(best, turned, key=lambda finding: finding.strength)
     search.add(best)
 
@@ -144,7 +146,7 @@ def rematch(search: Search, matcher: Matcher, zoom: float = 1) -> None:
     search.rematched.append((zoom, to_second))
     views = overlap_shots(search.first, search.second, to_second, zoom)
     if all(shot.renderable for shot in views):
-        search.add(*search.run(matcher, [Probe(*views)], round(2048 * zoom)))
+        search.add(search.find(matcher, Probe(*views), round(2048 * zoom)))
 
 
 def closer(search: Search, matcher: Matcher) -> None:

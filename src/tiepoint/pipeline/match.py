@@ -1,6 +1,7 @@
 """The two public calls: `match` and `extract`."""
 
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ def match(
         method: net, sift, rootsift, orb, names joined by "+", a callable or a list of these, in
             place of the preset's matchers. A callable takes two (H, W) uint8 views and returns
             (points0, points1) or (points0, points1, scores) in their pixels.
-        filter: none, ratio, adalam or learned.
+        filter: none, ratio, adalam or learned. By default, the last two together.
         weights: A folder written by `tiepoint train`.
         seed: Of the random sampling. The same input and seed give the same result.
 
@@ -66,13 +67,9 @@ def match(
         InputError: For a file, array or option that cannot be used.
     """
     _check_choice("model", model, MODELS)
-    plan = PRESETS[_check_choice("preset", preset, PRESETS)]
-    keep = FILTERS[_check_choice("filter", "adalam" if filter is None else filter, FILTERS)]
+    plan = plan_search(preset, method, filter, weights)
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}")
-    folder = SHIPPED_WEIGHTS if weights is None else Path(weights)
-    chosen = None if method is None else resolve(method, folder)
-    matchers = {name: chosen or resolve(name, folder) for _, name in plan.steps}
 
     first, second = prepare_pair((image0, mask0, band0, page0), (image1, mask1, band1, page1))
     cameras = []
@@ -84,10 +81,28 @@ def match(
             raise InputError(f"camera{side}: {error}") from error
 
     problem = Problem(model, first.size, second.size, cameras[0], cameras[1], int(seed))
-    search = Search(first, second, problem, keep)
-    for _ in plan.run(search, matchers):
-        pass
+    *_, search = plan(first, second, problem)
     return conclude(search)
+
+
+def plan_search(
+    preset: str = "default",
+    method: Any = None,
+    filter: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
+) -> Callable[[Prepared, Prepared, Problem], Iterator[Search]]:
+    """Check these options of `match`. The result searches a pair, yielding after each attempt."""
+    plan = PRESETS[_check_choice("preset", preset, PRESETS)]
+    keep = FILTERS[_check_choice("filter", "auto" if filter is None else filter, FILTERS)]
+    folder = SHIPPED_WEIGHTS if weights is None else Path(weights)
+    chosen = None if method is None else resolve(method, folder)
+    matchers = {name: chosen or resolve(name, folder) for _, name in plan.steps}
+
+    def run(first: Prepared, second: Prepared, problem: Problem) -> Iterator[Search]:
+        search = Search(first, second, problem, keep)
+        return (search for _ in plan.run(search, matchers))
+
+    return run
 
 
 def extract(

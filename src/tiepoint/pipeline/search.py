@@ -7,7 +7,7 @@ import numpy as np
 
 from tiepoint.core.features import Matches
 from tiepoint.core.threads import parallel_map, thread_count
-from tiepoint.filters import Filter
+from tiepoint.filters import FILTERS, Filter
 from tiepoint.geometry.estimate import MIN_MATCHES, Geometry, Problem, estimate
 from tiepoint.geometry.polish import INLIER_SIGMAS
 from tiepoint.geometry.refine import Levels, refine
@@ -21,7 +21,8 @@ from tiepoint.pipeline.shots import Shot
 
 MAX_REFINED = 500  # per attempt
 MAX_GUIDED = 500
-ENOUGH_INLIERS = 600
+DENSER, FEWEST = 1.5, 160
+ENOUGH_INLIERS = 400
 GUIDED_ROUNDS = 2
 GUIDED_CORRELATION = 0.75
 ANCHOR_CORRELATION = 0.8
@@ -80,8 +81,17 @@ class Search:
         model = self.geometry.fit.model
         return model.errors(self.problem.weighed(matches, model)) < INLIER_SIGMAS
 
-    def run(self, matcher: Matcher, probes: Sequence[Probe], limit: int) -> list[Finding]:
-        """Match each probe's views, with `limit` keypoints a view."""
+    def survey(self, matcher: Matcher, probes: Sequence[Probe], limit: int) -> list[float]:
+        """The strength of each probe, by the quickest filter that tells true matches from false."""
+        return [found.strength for found in self._run(matcher, probes, limit, FILTERS["adalam"])]
+
+    def find(self, matcher: Matcher, probe: Probe, limit: int) -> Finding:
+        """Match a probe's views, with `limit` keypoints in the larger of the two."""
+        return self._run(matcher, [probe], limit, self.filter)[0]
+
+    def _run(
+        self, matcher: Matcher, probes: Sequence[Probe], limit: int, keep: Filter
+    ) -> list[Finding]:
         shots = list(
             dict.fromkeys(shot for probe in probes for shot in (probe.first, probe.second))
         )
@@ -92,10 +102,13 @@ class Search:
 
         def one(probe: Probe) -> Finding:
             first, second = probe.first, probe.second
-            proposals = matcher.propose(described[first], described[second], probe.turns, limit)
-            return Finding(
-                proposals, self._uncovered(self.filter(proposals, (first.reach, second.reach)))
+            # Keypoints are only comparable at about the same density.
+            ratio = first.view_area / second.view_area
+            limits = [max(round(limit * min(1, DENSER * r)), FEWEST) for r in (ratio, 1 / ratio)]
+            proposals = matcher.propose(
+                described[first], described[second], probe.turns, (limits[0], limits[1])
             )
+            return Finding(proposals, self._uncovered(keep(proposals, (first.reach, second.reach))))
 
         return [one(probe) for probe in probes]
 
@@ -129,7 +142,9 @@ class Search:
         anchors = known[known.correlations > floor]
         if len(anchors) > ENOUGH_INLIERS or not proposals.features:
             return False
-        tries = guided_matches(*proposals.features, anchors, known.points0[known.correlations > 0])
+        tries = guided_matches(
+            *proposals.features(), anchors, known.points0[known.correlations > 0]
+        )
         found = self.refine(spread(self._uncovered(tries), MAX_GUIDED))
         found = found[found.correlations > GUIDED_CORRELATION]
         self.guided = merge(self.guided, found)

@@ -98,7 +98,7 @@ def make_examples(
     shots = [first_shot(prepare(image), matcher) for image in pair.images]
     first, second = (shot.describe(matcher) for shot in shots)
     for turns in [0] if rng.random() < 0.75 else [0, int(rng.integers(1, 4))]:
-        found = matcher.propose(first, second, turns, int(rng.choice([768, 2048])))
+        found = matcher.propose(first, second, turns, (int(rng.choice([768, 2048])),) * 2)
         if len(found.matches) > NEIGHBOURS:
             matches, inputs = filter_inputs(found, shots[1].reach)
             errors = torch.from_numpy(pair.errors(matches.points0, matches.points1))

@@ -9,13 +9,13 @@ from tiepoint.core.features import Matches
 from tiepoint.core.transforms import inverses, scales
 from tiepoint.geometry.patches import align_patches, window
 
-RADIUS, MAX_RADIUS = 8, 11  # patch samples
+RADIUS, MAX_RADIUS = 5, 10  # patch samples
 MIN_CORRELATION = 0.6
 MAX_SHIFT = 5.0  # patch samples
-FLOOR = 0.06  # patch samples: no alignment is trusted beyond this
-FIRST_STEP = 2.4  # the first patch's sample spacing, in the match's standard deviations
+FLOOR = 0.08  # patch samples: no alignment is trusted beyond this
+FIRST_STEP = 1.8  # the first patch's sample spacing, in the match's standard deviations
 MAX_RESIZE = 0.3
-UNMODELLED = 1.6  # relief and shading add to the error that a flat patch's residual predicts
+UNMODELLED = 1.4  # relief and shading add to the error that a flat patch's residual predicts
 LOOSEST = 3.0  # patch samples: the deviation along a bare edge
 
 
@@ -46,7 +46,7 @@ def refine(matches: Matches, levels0: Levels, levels1: Levels, grain: float = 0.
     points1, affines = matches.points1.copy(), matches.affines.copy()
     covariances, correlations = matches.covariances.copy(), np.zeros(len(matches))
     variances = np.full(len(matches), np.inf)
-    grid = window(round(min(RADIUS + 30 * grain, MAX_RADIUS)))
+    grid = window(round(min(RADIUS + 50 * grain, MAX_RADIUS)))
     for halving in range(halvings.max(initial=-1), -1, -1):
         rows = np.flatnonzero(
             (halvings >= halving) & ((correlations > 0) | (halvings - halving < 2))

@@ -5,7 +5,7 @@ that the images show one scene at all, and that the geometry is then right.
 """
 
 import json
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache
 from math import lgamma
 from pathlib import Path
@@ -23,6 +23,8 @@ CALIBRATION = Path(__file__).parent.parent / "weights" / "verdict.json"
 ACCEPT = 0.5
 CELLS_PER_DIAGONAL = 40  # matches within one cell share their pixels, and count once
 MIN_CELL_PX = 8
+MAX_SCORE = 0.2  # higher scores say more about the matcher than about the pair
+KINDS = 3  # inputs that only tell the kinds of model apart
 # An error beyond these makes a geometry wrong: of a pose, and per 1,000 px of diagonal.
 WRONG_DEGREES = 20.0
 WRONG_PX = 10.0
@@ -39,6 +41,7 @@ class Evidence:
     spread: their hull's share of an image.
     slack: the model's standard error, as a share of the error that would make it wrong.
     lead: the support that it has over a rival pose, as a share of its own.
+    planar, posed: whether the model is a map of the plane, or a pose. F is neither.
     """
 
     places: int = 0
@@ -52,37 +55,15 @@ class Evidence:
     slack: float = 1.0
     lead: float = 0.0
     planar: bool = False
+    posed: bool = False
 
     def vector(self) -> np.ndarray:
-        """The inputs of the logistic models, the last of which is the constant."""
-        (
-            places,
-            aligned,
-            surprise,
-            share,
-            correlation,
-            score,
-            coverage,
-            spread,
-            slack,
-            lead,
-            planar,
-        ) = astuple(self)
-        logs = np.log(
-            [1 + places, 1 + aligned, 1 + max(surprise, 0), coverage + 0.02, spread + 0.01]
-        )
-        return np.array(
-            [
-                *logs,
-                share,
-                correlation,
-                score,
-                np.log(np.clip(slack, 0.01, 3)),
-                min(lead, 0.2),
-                planar,
-                1,
-            ]
-        )
+        """The inputs of the logistic models. More is better in all but the last KINDS."""
+        counts = np.log1p([self.places, self.aligned_places, max(self.surprise, 0)])
+        extents = np.log([self.coverage + 0.02, self.spread + 0.01])
+        likeness = self.share, self.correlation, min(self.score, MAX_SCORE)
+        firmness = -np.log(np.clip(self.slack, 0.01, 3)), min(self.lead, 0.2)
+        return np.array([*counts, *extents, *likeness, *firmness, self.planar, self.posed, 1])
 
 
 @dataclass(frozen=True)
@@ -146,6 +127,7 @@ def weigh(
         slack=_slack(geometry.fit, problem, places),
         lead=min(geometry.lead / geometry.fit.support, 1),
         planar=planar,
+        posed=isinstance(model, Essential),
     )
 
 

@@ -10,7 +10,7 @@ from tiepoint.core.transforms import scales
 
 TAKEN = 3.0  # frame units: a keypoint this near to a match has been matched already
 # The search radius: frame units, and a share of the distance to the anchor.
-NEAR, FURTHER = 5.0, 0.3
+NEAR, FURTHER = 5.0, 0.2
 MIN_COSINE = 0.55
 
 

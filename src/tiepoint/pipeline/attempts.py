@@ -18,6 +18,8 @@ INVARIANT_ZOOM = 1.5  # SIFT and ORB find their own scales, and need the finest
 CLEAR_STRENGTH = 100
 MIN_STRENGTH = 3.5
 MIN_GUIDES = 6
+TILTS = ((2.2, 4), (4, 8), (7, 12), (13, 20))  # each with its number of directions
+SIFT_GRAIN = 0.05
 SAME_MAP = 0.12
 TRACE = 0.05  # the probability of one scene below which costly attempts are not worth making
 
@@ -113,19 +115,28 @@ def negative(search: Search, matcher: Matcher) -> None:
 
 
 def second_opinion(search: Search, matcher: Matcher) -> None:
-    """Another matcher's first attempt, where there is a trace of an overlap."""
-    if search.verdict.related > TRACE:
+    """SIFT's first attempt, where matches are few and noise has not drowned its fine detail."""
+    few = search.verdict.evidence.aligned_places < 60 or search.verdict.confidence < 0.9
+    clean = max(image.grain for image in search.images) < SIFT_GRAIN
+    if few and clean and search.verdict.related > TRACE:
         upright(search, matcher)
 
 
-def tilts(search: Search, matcher: Matcher, tilt: float = 2.5, directions: int = 4) -> None:
+def tilts(search: Search, matcher: Matcher) -> None:
     """One image squeezed along each of several directions, as a slanted camera would (ASIFT)."""
-    if _lost(search, matcher):
-        whole0, whole1 = standard_shot(search.first), standard_shot(search.second)
+    for (tilt, directions), zoom in product(TILTS, (1, 0.5, 0.25)):
+        if not _lost(search, matcher):
+            return
         views = []
         for axis in np.arange(directions) * 180 / directions:
-            views.append((standard_shot(search.first, 1, 0, tilt, axis), whole1))
-            views.append((whole0, standard_shot(search.second, 1, 0, tilt, axis)))
+            # Turned with the squeeze, so that the view has little empty canvas.
+            slanted = [
+                standard_shot(image, zoom * tilt**0.25, -axis, tilt, axis)
+                for image in search.images
+            ]
+            for degrees in (0, 45):
+                views.append((slanted[0], standard_shot(search.second, 1, degrees)))
+                views.append((standard_shot(search.first, 1, degrees), slanted[1]))
         _best_of(search, matcher, views, KEYPOINTS)
 
 

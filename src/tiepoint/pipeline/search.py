@@ -19,13 +19,12 @@ from tiepoint.pipeline.pooling import merge, spread
 from tiepoint.pipeline.prepare import Prepared
 from tiepoint.pipeline.shots import Shot
 
-MAX_REFINED = 500  # per attempt
+MAX_REFINED = 700  # per attempt
 MAX_GUIDED = 500
 DENSER, FEWEST = 1.5, 160
 ENOUGH_INLIERS = 400
 GUIDED_ROUNDS = 2
-GUIDED_CORRELATION = 0.75
-ANCHOR_CORRELATION = 0.8
+GUIDED_CORRELATION = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +67,11 @@ class Search:
     overlay: overlays.Overlay | None = None
     # The overlaps that have been matched again already: a zoom, and an affine map.
     rematched: list[tuple[float, np.ndarray]] = field(default_factory=list)
+
+    @property
+    def images(self) -> tuple[Prepared, Prepared]:
+        """Both, in order."""
+        return self.first, self.second
 
     @property
     def matches(self) -> Matches:
@@ -114,7 +118,7 @@ class Search:
 
     def _uncovered(self, matches: Matches) -> Matches:
         """Without the matches on logos, timestamps and frames."""
-        images = self.first, self.second
+        images = self.images
         if self.overlay is None and len(suspects := overlays.suspects(matches, *images)):
             self.overlay = overlays.find_overlay(self.refine(suspects), *images)
         return matches if self.overlay is None else matches[~self.overlay.covers(matches, *images)]
@@ -138,7 +142,7 @@ class Search:
         """Add matches around the inliers. Returns whether there were many to add."""
         known = self.matches
         # Well-aligned outliers guide too: the geometry may be the one at fault.
-        floor = np.where(self.inliers(known), 0, ANCHOR_CORRELATION)
+        floor = np.where(self.inliers(known), 0, GUIDED_CORRELATION)
         anchors = known[known.correlations > floor]
         if len(anchors) > ENOUGH_INLIERS or not proposals.features:
             return False
@@ -172,9 +176,8 @@ class Search:
 
     def refine(self, matches: Matches) -> Matches:
         """Align matches at full resolution, dropping those that end up on ignored pixels."""
-        images = self.first, self.second
-        levels = [Levels(image.smoothed, len(image.pyramid)) for image in images]
-        grain = max(image.grain for image in images)
+        levels = [Levels(image.smoothed, len(image.pyramid)) for image in self.images]
+        grain = max(image.grain for image in self.images)
         parts = np.array_split(
             np.arange(len(matches)), min(thread_count(), 1 + len(matches) // 200)
         )

@@ -14,7 +14,7 @@ from tiepoint.core.image import Image
 from tiepoint.core.transforms import homogeneous, transform
 from tiepoint.geometry.estimate import Problem
 from tiepoint.geometry.models import Essential, Model, Planar
-from tiepoint.geometry.verdict import WRONG_DEGREES, WRONG_PX, Evidence
+from tiepoint.geometry.verdict import KINDS, WRONG_DEGREES, WRONG_PX, Evidence
 from tiepoint.pipeline.match import plan_search
 from tiepoint.pipeline.prepare import prepare
 from tiepoint.pipeline.search import Search
@@ -24,22 +24,35 @@ from tiepoint.training.posed import PosedPair, posed_pair
 
 RIDGE = 0.3
 UNRELATED_WEIGHT = 10  # a collection holds far more unrelated pairs than can be simulated
+OPTIONS = (
+    {"method": "sift"},
+    {"method": "orb"},
+    {"method": "sift", "filter": "ratio"},
+    {"filter": "none"},
+    {"filter": "ratio"},
+)
 MODELS = ("essential", "essential", "auto", "homography")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The evidence at one point of a search, and the truth about it."""
+    """The evidence at one point of a search, and the truth about it.
+
+    `related` is None for chance matches between two views of one scene, which say nothing on that.
+    """
 
     evidence: Evidence
-    related: bool
+    related: bool | None
     right: bool
 
 
-def _states(images: Sequence[Image], problem: Problem) -> Iterator[Search]:
+def _states(
+    images: Sequence[Image], problem: Problem, rng: np.random.Generator
+) -> Iterator[Search]:
     """The search after each attempt that changed its evidence."""
+    options = OPTIONS[int(rng.integers(len(OPTIONS)))] if rng.random() < 0.2 else {}
     seen = {Evidence()}
-    for search in plan_search()(prepare(images[0]), prepare(images[1]), problem):
+    for search in plan_search(**options)(prepare(images[0]), prepare(images[1]), problem):
         if search.verdict.evidence not in seen:
             seen.add(search.verdict.evidence)
             yield search
@@ -75,12 +88,14 @@ def related_outcomes(pictures: Pictures, rng: np.random.Generator) -> Iterator[O
         ]
         images[1] = Image(other)
     camera = pair.camera if model == "essential" else None
-    for search in _states(images, Problem(model, images[0].size, images[1].size, camera, camera)):
+    for search in _states(
+        images, Problem(model, images[0].size, images[1].size, camera, camera), rng
+    ):
         assert search.geometry is not None
         inliers = search.pool[search.inliers(search.pool)]
-        # Chance matches between two views of one scene teach nothing about relatedness.
-        if (pair.errors(inliers.points0, inliers.points1) < WRONG_PX).mean() > 0.3:
-            yield Outcome(search.verdict.evidence, True, is_right(search.geometry.fit.model, pair))
+        true = (pair.errors(inliers.points0, inliers.points1) < WRONG_PX).mean() > 0.3
+        right = is_right(search.geometry.fit.model, pair)
+        yield Outcome(search.verdict.evidence, True if true else None, right)
 
 
 def _photo(pictures: Pictures, rng: np.random.Generator, index: int | None = None) -> Image:
@@ -102,7 +117,7 @@ def unrelated_outcomes(pictures: Pictures, rng: np.random.Generator) -> Iterator
     if problem.model == "essential":
         cameras = [Camera(max(i.size), max(i.size), *np.divide(i.size, 2)) for i in images]
         problem = replace(problem, camera0=cameras[0], camera1=cameras[1])
-    for search in _states(images, problem):
+    for search in _states(images, problem, rng):
         yield Outcome(search.verdict.evidence, False, False)
 
 
@@ -118,13 +133,30 @@ def fit_logistic(inputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) ->
     return coefficients
 
 
+def fit_rising(inputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """`fit_logistic` without the inputs that would count against a match as they get better.
+
+    Those owe their sign to the simulation, and mislead on real pairs.
+    """
+    used = np.ones(inputs.shape[1], bool)
+    while True:
+        coefficients = np.zeros(len(used))
+        coefficients[used] = fit_logistic(inputs[:, used], labels, weights)
+        effects = (coefficients * inputs.std(0))[:-KINDS]
+        if effects.min() >= 0:
+            return coefficients
+        used[effects.argmin()] = False
+
+
 def write_calibration(outcomes: Sequence[Outcome], path: Path) -> None:
     """Fit both logistic models, and store them."""
     inputs = np.array([outcome.evidence.vector() for outcome in outcomes])
-    related, right = np.array([(outcome.related, outcome.right) for outcome in outcomes]).T
+    related, unrelated, right = np.array(
+        [(outcome.related is True, outcome.related is False, outcome.right) for outcome in outcomes]
+    ).T
     fitted = {
-        "related": fit_logistic(inputs, related, np.where(related, 1, UNRELATED_WEIGHT)),
-        "right": fit_logistic(inputs[related], right[related], np.ones(related.sum())),
+        "related": fit_rising(inputs, related, related + UNRELATED_WEIGHT * unrelated),
+        "right": fit_rising(inputs, right, ~unrelated),
     }
     with atomic_path(path) as partial:
         partial.write_text(json.dumps({k: v.round(4).tolist() for k, v in fitted.items()}) + "\n")

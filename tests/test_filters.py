@@ -70,3 +70,10 @@ def test_true_matches_are_kept_at_any_turn_and_zoom(name, linear):
 @pytest.mark.parametrize("count", [0, 1, 11, 1000])
 def test_random_matches_are_dropped(name, count):
     assert len(FILTERS[name](*proposals(1, 0, count, np.eye(2)))) <= count / 100
+
+
+def test_adalam_keeps_nothing_where_no_map_can_be_fitted():
+    line = np.linspace([0, 0], [100, 100], 40)
+    for _ in range(20):
+        np.full(40, -1, np.float32)  # freed at once, for the kernel's scratch space to land on
+        assert not len(fast.adalam(matches_of(line, line), np.ones(40, bool), (600**2, 600**2)))

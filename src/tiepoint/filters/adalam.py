@@ -21,6 +21,7 @@ MAX_STRETCH = 5.0
 HYPOTHESES = 128
 MIN_CONFIDENCE = 200
 MIN_INLIERS = 6
+FREE = 3  # the seed and the two samples fit by construction, and are no evidence
 
 
 def adalam(matches: Matches, seeds: np.ndarray, areas: tuple[float, float]) -> Matches:
@@ -70,7 +71,7 @@ def _verify(
     for seed in range(total):
         if not seeds[seed] or _outshone(points0, seeds, seed, radius0):
             continue
-        size = 0
+        size = np.int64(0)  # a literal would compile the callees twice
         for i in range(total):
             x, y = points0[i, 0] - points0[seed, 0], points0[i, 1] - points0[seed, 1]
             u, v = points1[i, 0] - points1[seed, 0], points1[i, 1] - points1[seed, 1]
@@ -88,6 +89,8 @@ def _verify(
         if size < MIN_INLIERS:
             continue
         limit = _fit_neighbourhood(local, size, errors, counts, fitted)
+        if limit == 0:  # `errors` and `fitted` may never have been written
+            continue
         for k in range(size):
             i = members[k]
             distance = local[0, k] ** 2 + local[1, k] ** 2
@@ -131,8 +134,7 @@ def _fit_neighbourhood(
                 (v[j] * x[i] - v[i] * x[j]) / det,
             )
             if _plausible(trial):
-                # The seed and the two samples fit by construction.
-                inliers = _count_inliers(local, size, trial, 3, errors, counts)
+                inliers = _count_inliers(local, size, trial, errors, counts)
                 if inliers > most:
                     most = inliers
                     for entry in range(6):
@@ -141,9 +143,9 @@ def _fit_neighbourhood(
             break
     if most < MIN_INLIERS:
         return 0.0
-    _count_inliers(local, size, fitted, 3, errors, counts)
+    _count_inliers(local, size, fitted, errors, counts)
     _least_squares(local, size, errors, most / (size * MIN_CONFIDENCE), fitted)
-    most = _count_inliers(local, size, fitted, 3, errors, counts) if _plausible(fitted) else 0
+    most = _count_inliers(local, size, fitted, errors, counts) if _plausible(fitted) else 0
     return most / (size * MIN_CONFIDENCE) if most >= MIN_INLIERS else 0.0
 
 
@@ -156,11 +158,11 @@ def _plausible(A: np.ndarray) -> bool:
 
 @kernel
 def _count_inliers(
-    local: np.ndarray, size: int, A: np.ndarray, free: int, errors: np.ndarray, counts: np.ndarray
+    local: np.ndarray, size: int, A: np.ndarray, errors: np.ndarray, counts: np.ndarray
 ) -> int:
     """The most matches whose errors are MIN_CONFIDENCE times denser than uniform outliers'.
 
-    A histogram of the errors stands in for the paper's sort. `free` matches are no evidence.
+    A histogram of the errors stands in for the paper's sort.
     """
     a, b, c, d = np.float32(A[0]), np.float32(A[1]), np.float32(A[2]), np.float32(A[3])
     e, f = np.float32(A[4]), np.float32(A[5])
@@ -171,9 +173,9 @@ def _count_inliers(
     for k in range(size):
         counts[int(min(errors[k] * (size * MIN_CONFIDENCE), size))] += 1
     inliers, within = 0, 0
-    for rank in range(1, size + 1 - free):
+    for rank in range(1, size + 1 - FREE):
         within += counts[rank - 1]
-        if within - free >= rank:
+        if within - FREE >= rank:
             inliers = within
     return inliers
 

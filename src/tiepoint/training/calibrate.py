@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import cv2
@@ -21,6 +22,7 @@ from tiepoint.pipeline.search import Search
 from tiepoint.training import sensors
 from tiepoint.training.pairs import Pictures, transfer
 from tiepoint.training.posed import PosedPair, posed_pair
+from tiepoint.training.scenes import crop
 
 RIDGE = 0.3
 UNRELATED_WEIGHT = 10  # a collection holds far more unrelated pairs than can be simulated
@@ -76,7 +78,8 @@ def is_right(model: Model, pair: PosedPair) -> bool:
 def related_outcomes(pictures: Pictures, rng: np.random.Generator) -> Iterator[Outcome]:
     """From one rendered scene, under changes of viewpoint that are often too large."""
     model = str(rng.choice(MODELS))
-    pair = posed_pair(pictures, rng, degrees=100, flat=model == "homography")
+    source = Pictures([_repetitive(pictures, rng)]) if rng.random() < 0.35 else pictures
+    pair = posed_pair(source, rng, degrees=100, flat=model == "homography")
     model = "homography" if pair.flat else model
     images = pair.images
     if rng.random() < 0.5:  # a small overlap, which holds a geometry poorly
@@ -96,6 +99,21 @@ def related_outcomes(pictures: Pictures, rng: np.random.Generator) -> Iterator[O
         true = (pair.errors(inliers.points0, inliers.points1) < WRONG_PX).mean() > 0.3
         right = is_right(search.geometry.fit.model, pair)
         yield Outcome(search.verdict.evidence, True if true else None, right)
+
+
+def _repetitive(pictures: Pictures, rng: np.random.Generator) -> np.ndarray:
+    """A photo under copies of one motif, which give false matches that look as good as true ones."""
+    photo, other = (pictures.photos[int(i)] for i in rng.integers(len(pictures.photos), size=2))
+    side, turned = int(rng.integers(40, 130)), rng.random() < 0.5
+    motif = crop(other, rng, side)
+    canvas = cv2.resize(photo, (800, 800)) / np.float32(255)
+    trace = rng.uniform(0, 0.25)
+    for y, x in product(range(0, 800 - side - 12, side), repeat=2):
+        dy, dx = rng.integers(12, size=2) * turned
+        window = canvas[y + dy : y + dy + side, x + dx : x + dx + side]
+        if rng.random() < 0.85:
+            window[:] = trace * window + (1 - trace) * np.rot90(motif, rng.integers(4) * turned)
+    return (canvas * 255).astype(np.uint8)
 
 
 def _photo(pictures: Pictures, rng: np.random.Generator, index: int | None = None) -> Image:

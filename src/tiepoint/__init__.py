@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from tiepoint.core.camera import Camera
     from tiepoint.core.result import Result, load
     from tiepoint.pipeline.match import extract, match
+    from tiepoint.registration.register import register
+    from tiepoint.registration.result import Registration
 
 __version__ = "0.1.0"
-__all__ = ["Camera", "InputError", "Result", "extract", "load", "match"]
+__all__ = ["Camera", "InputError", "Registration", "Result", "extract", "load", "match", "register"]
 
 # Loaded on first use, so that importing the package, and `tiepoint --help`, stay quick.
 _HOMES = {
@@ -20,6 +22,8 @@ _HOMES = {
     "load": "core.result",
     "extract": "pipeline.match",
     "match": "pipeline.match",
+    "register": "registration.register",
+    "Registration": "registration.result",
 }
 
 

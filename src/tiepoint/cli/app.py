@@ -9,6 +9,7 @@ import typer
 from tiepoint import InputError, __version__
 from tiepoint.cli.match import match
 from tiepoint.cli.methods import methods
+from tiepoint.cli.register import apply, register
 from tiepoint.cli.train import train
 
 app = typer.Typer(
@@ -18,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (match, train, methods):
+for command in (match, register, apply, train, methods):
     app.command()(command)
 
 

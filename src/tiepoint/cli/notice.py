@@ -1,10 +1,12 @@
-"""Telling the user why the first run is slow."""
+"""Telling the user what is taking time."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from numba.core import event
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 
 class _Notice(event.Listener):
@@ -24,3 +26,20 @@ def compile_notice() -> Iterator[None]:
     """Print one line to standard error if a kernel has to be compiled within the block."""
     with event.install_listener("numba:compile", _Notice()):
         yield
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    """A function that shows the share of a job that is done, and the time left, on a terminal."""
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+    )
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda share: bar.update(task, completed=share, total=1)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tiepoint.core.transforms import inverses, scales
+from tiepoint.core.transforms import inverses, scales, transform
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +72,17 @@ class Matches(_Rows):
         """No matches, in the right shapes."""
         points, maps = np.zeros((0, 2)), np.zeros((0, 2, 2))
         return cls(points, points, np.zeros(0), maps, maps, np.zeros(0))
+
+    def carried(self, first: np.ndarray, second: np.ndarray) -> Self:
+        """In other coordinates, to which these affine 3×3 maps lead from each image."""
+        linear = second[:2, :2]
+        return replace(
+            self,
+            points0=transform(first, self.points0),
+            points1=transform(second, self.points1),
+            affines=linear @ self.affines @ np.linalg.inv(first[:2, :2]),
+            covariances=linear @ self.covariances @ linear.T,
+        )
 
     @property
     def sigmas(self) -> np.ndarray:

@@ -2,15 +2,13 @@
 
 import json
 import os
-import zipfile
-import zlib
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
+from tiepoint.core.archive import read_archive, write_archive
 from tiepoint.core.atomic import atomic_path, check_target
-from tiepoint.core.errors import InputError
 from tiepoint.core.image import Noise
 
 FORMAT_VERSION = 1
@@ -101,22 +99,12 @@ class Result:
             values |= {
                 f"candidates_{key}": value for key, value in values.pop("candidates").items()
             }
-            arrays = {key: value for key, value in values.items() if isinstance(value, np.ndarray)}
-            rest = json.dumps({key: value for key, value in values.items() if key not in arrays})
-            np.savez_compressed(
-                file, allow_pickle=False, format_version=FORMAT_VERSION, metadata=rest, **arrays
-            )
+            write_archive(file, "match", FORMAT_VERSION, values)
 
 
 def load(path: str | os.PathLike[str]) -> Result:
     """Read a .npz file written by `Result.save`."""
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
-            if (version := int(stored["format_version"])) > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {version}: upgrade Tiepoint to read it"
-                )
-            values = dict(stored) | json.loads(str(stored["metadata"]))
+    with read_archive(path, "match", FORMAT_VERSION) as values:
         values["candidates"] = Candidates(
             *(values[f"candidates_{f.name}"] for f in fields(Candidates))
         )
@@ -124,9 +112,3 @@ def load(path: str | os.PathLike[str]) -> Result:
             values[f"size{side}"] = tuple(values[f"size{side}"])
             values[f"noise{side}"] = Noise(**values[f"noise{side}"])
         return Result(**{field.name: values[field.name] for field in fields(Result)})
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is damaged, or is not a .npz result of Tiepoint") from error

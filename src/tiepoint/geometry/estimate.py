@@ -6,7 +6,7 @@ import numpy as np
 
 from tiepoint.core.camera import Camera
 from tiepoint.core.features import Matches
-from tiepoint.core.transforms import scales, transform
+from tiepoint.core.transforms import scales, transform, turn
 from tiepoint.geometry import ransac
 from tiepoint.geometry.models import Essential, Fundamental, Model, Planar
 from tiepoint.geometry.polish import INLIER_SIGMAS, Fit, polish
@@ -140,12 +140,16 @@ def _explains(plane: Fit[Planar], fits: list[Fit], tight: Matches, problem: Prob
     if not fits:
         return True
     inliers = fits[0].inliers
+    chance = 2.0  # an epipole can always be put where two more matches fit
     if problem.model == "auto" and not isinstance(fits[0].model, Essential):
         share, on_plane = AUTO_PLANAR_SHARE, plane.inliers
+        # Parallax runs along the epipolar lines. Mere scatter fits as often when turned across them.
+        flat = transform(plane.model.matrix, tight.points0)
+        across = replace(tight, points1=flat + (tight.points1 - flat) @ turn(np.pi / 2))
+        chance += 1.5 * (~on_plane & (fits[0].model.errors(across) < INLIER_SIGMAS)).sum()
     else:
         share, on_plane = PLANAR_SHARE, plane.model.errors(tight) < 1.5 * INLIER_SIGMAS
-    # An epipole can always be put where two more matches fit.
-    return bool((on_plane & inliers).sum() + 2 >= share * inliers.sum())
+    return bool((on_plane & inliers).sum() + chance >= share * inliers.sum())
 
 
 def _on_plane(plane: Fit[Planar], loose: Matches, problem: Problem) -> Geometry:

@@ -15,6 +15,7 @@ from tiepoint.geometry import residuals
 _ENTRIES = np.eye(9).reshape(9, 3, 3)
 _TURNS = np.array([cross_matrix(axis) for axis in np.eye(3)])
 _PLANAR_GENERATORS = {
+    "translation": _ENTRIES[[2, 5]],
     "similarity": np.array([_ENTRIES[2], _ENTRIES[5], _ENTRIES[0] + _ENTRIES[4], _TURNS[2]]),
     "affine": _ENTRIES[:6],
     "homography": _ENTRIES[:8],
@@ -75,7 +76,7 @@ class Model(ABC):
 
 
 class Planar(Model):
-    """x1 ~ H x0: a similarity, an affine map, a homography, or a camera's rotation."""
+    """x1 ~ H x0: a shift, a similarity, an affine map, a homography, or a camera's rotation."""
 
     @classmethod
     def of(cls, name: str, H: np.ndarray, matches: Matches) -> Self:

@@ -39,10 +39,11 @@ class Fit(Generic[M]):
 
 
 def _support(errors: np.ndarray) -> float:
-    return float(_agreement(errors).sum())
+    return float(agreement(errors).sum())
 
 
-def _agreement(errors: np.ndarray) -> np.ndarray:
+def agreement(errors: np.ndarray) -> np.ndarray:
+    """1 for no error, falling towards 0 beyond LOSS_SCALE standard deviations."""
     return 1 / (1 + np.square(errors / LOSS_SCALE))
 
 
@@ -53,7 +54,7 @@ def polish(model: M, matches: Matches, rounds: int = ROUNDS) -> Fit[M]:
     identity = np.eye(len(model.tangents))
     information = identity * 1e-9
     for _ in range(rounds):
-        sums = normal_equations(model.terms(matches), model.tangents, _agreement(errors) ** 2)
+        sums = normal_equations(model.terms(matches), model.tangents, agreement(errors) ** 2)
         information = sums[:, :-1] + identity * (1e-12 * sums.trace() + 1e-9)
         step = -np.linalg.solve(information, sums[:, -1])
         before = support

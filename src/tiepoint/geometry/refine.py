@@ -31,12 +31,19 @@ class Levels:
         return np.clip(np.log2(steps) + 0.4, 0, self.count - 1).astype(int)
 
 
-def refine(matches: Matches, levels0: Levels, levels1: Levels, grain: float = 0.0) -> Matches:
+def refine(
+    matches: Matches,
+    levels0: Levels,
+    levels1: Levels,
+    grain: float = 0.0,
+    radius: int | None = None,
+) -> Matches:
     """Move each points1 to where its patch aligns best, and give it a covariance.
 
     Patches shrink by halves until they reach the pixels of the coarser image; each match keeps the
     size that locates it best. Matches that align at no size stay as they were, with a correlation
-    of 0. `grain`, the 0-1 deviation of the noise, widens the patches and the covariances.
+    of 0. `grain`, the 0-1 deviation of the noise, widens the covariances and, unless their
+    `radius` is given, the patches.
     """
     zoom = scales(matches.affines)
     finest = np.maximum(1, 1 / zoom)
@@ -46,7 +53,7 @@ def refine(matches: Matches, levels0: Levels, levels1: Levels, grain: float = 0.
     points1, affines = matches.points1.copy(), matches.affines.copy()
     covariances, correlations = matches.covariances.copy(), np.zeros(len(matches))
     variances = np.full(len(matches), np.inf)
-    grid = window(round(min(RADIUS + 50 * grain, MAX_RADIUS)))
+    grid = window(radius or round(min(RADIUS + 50 * grain, MAX_RADIUS)))
     for halving in range(halvings.max(initial=-1), -1, -1):
         rows = np.flatnonzero(
             (halvings >= halving) & ((correlations > 0) | (halvings - halving < 2))

@@ -1,6 +1,8 @@
 """Whatever a user passes as an image or a mask, to an `Image`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,11 @@ def read_image(
 
     Transparent, nodata and non-finite pixels are masked, as are those where `mask` is zero.
     """
-    decoded = _decode(source, "image", band, page)
+    return to_image(decode(source, "image", band, page), mask)
+
+
+def to_image(decoded: Decoded, mask: Any = None) -> Image:
+    """Stretch samples to 8 bits."""
     bands = np.abs(decoded.bands) if decoded.bands.dtype.kind == "c" else decoded.bands
     valid = decoded.valid
     if bands.dtype.kind == "f":
@@ -31,7 +37,7 @@ def read_image(
             bands, finite = bands[..., filled], finite[..., filled]
         valid = both_valid(valid, finite.all(2))
     if mask is not None:
-        valid = both_valid(valid, _read_mask(mask, bands.shape[1], len(bands)))
+        valid = both_valid(valid, read_mask(mask, bands.shape[1], len(bands)))
     pixels = to_8bit(bands, valid)
     if pixels.flags.writeable and np.may_share_memory(pixels, decoded.bands):
         pixels = pixels.copy()  # the caller may go on to reuse its buffer
@@ -41,15 +47,16 @@ def read_image(
 def with_mask(image: Image, mask: Any) -> Image:
     """The image, ignoring also where `mask` is zero."""
     before = None if image.valid is None else image.valid > 0
-    return replace(image, valid=_as_bytes(both_valid(before, _read_mask(mask, *image.size))))
+    return replace(image, valid=_as_bytes(both_valid(before, read_mask(mask, *image.size))))
 
 
 def _as_bytes(valid: np.ndarray | None) -> np.ndarray | None:
     return None if valid is None or valid.all() else np.ascontiguousarray(valid) * np.uint8(255)
 
 
-def _read_mask(source: Any, width: int, height: int) -> np.ndarray:
-    mask = _decode(source, "mask", None, None)
+def read_mask(source: Any, width: int, height: int) -> np.ndarray:
+    """(H, W) bool: what to keep."""
+    mask = decode(source, "mask", None, None)
     if mask.bands.shape[:2] != (height, width):
         rows, columns = mask.bands.shape[:2]
         raise InputError(f"the mask is {columns}×{rows} pixels, but its image is {width}×{height}")
@@ -59,19 +66,26 @@ def _read_mask(source: Any, width: int, height: int) -> np.ndarray:
     return keep if mask.valid is None else keep & mask.valid
 
 
-def _decode(source: Any, role: str, band: int | None, page: int | None) -> Decoded:
-    name = f"the {role}"
+@contextmanager
+def source_named(source: Any, role: str) -> Iterator[None]:
+    """Say in the block's errors which input they are about."""
+    name = f" {os.fspath(source)!r}" if isinstance(source, str | os.PathLike) else ""
     try:
+        yield
+    except InputError as error:
+        raise InputError(f"cannot read the {role}{name}: {' '.join(str(error).split())}") from error
+
+
+def decode(source: Any, role: str, band: int | None, page: int | None) -> Decoded:
+    """The samples of a path, a PIL image or an array."""
+    with source_named(source, role):
         if isinstance(source, str | os.PathLike):
-            name += f" {os.fspath(source)!r}"
             return read_file(Path(source), band, page)
         if isinstance(source, PIL.Image.Image):
             return read_picture(source, band, page)
         if page is not None:
             check_number("page", page, 1)
         return _from_array(source, band)
-    except InputError as error:
-        raise InputError(f"cannot read {name}: {' '.join(str(error).split())}") from error
 
 
 def _from_array(source: Any, band: int | None) -> Decoded:

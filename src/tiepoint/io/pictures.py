@@ -18,12 +18,32 @@ FORMATS = ("JPEG", "PNG", "BMP", "PPM", "GIF", "WEBP", "AVIF", "HEIF", "TGA")
 LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
+_DRIVERS: dict[str, bytes | tuple[bytes, ...]] = {
+    "GTiff": _TIFF,
+    "JP2OpenJPEG": _JPEG_2000,
+    "PNG": b"\x89PNG",
+    "PNM": (b"P5", b"P6"),
+}
 _DAMAGED = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error)
 _limit_lock = threading.Lock()
 
 
-def read_file(path: Path, band: int | None, page: int | None) -> Decoded:
-    """Decode a file by its content, whatever its name says."""
+def gdal_driver(path: Path) -> str | None:
+    """GDAL's name for a file's format, among those that hold more than 8-bit RGB."""
+    head = _head(path)
+    return next((name for name, marks in _DRIVERS.items() if head.startswith(marks)), None)
+
+
+def stored_exif(path: Path) -> PIL.Image.Exif:
+    """The tags of a file, without its pixels."""
+    if (head := _head(path)).startswith(_TIFF + _JPEG_2000):
+        return _tiff_tags(path, head)
+    with _open(path, head) as picture:
+        # For PNG, Pillow would decode everything in search of tags that follow the pixels.
+        return PIL.Image.Image.getexif(picture)
+
+
+def _head(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             head = file.read(32)
@@ -31,7 +51,12 @@ def read_file(path: Path, band: int | None, page: int | None) -> Decoded:
         raise InputError(str(getattr(error, "strerror", error)).lower()) from error
     if not head:
         raise InputError("the file is empty")
-    if head.startswith(_TIFF + _JPEG_2000):
+    return head
+
+
+def read_file(path: Path, band: int | None, page: int | None) -> Decoded:
+    """Decode a file by its content, whatever its name says."""
+    if (head := _head(path)).startswith(_TIFF + _JPEG_2000):
         from tiepoint.io.rasters import read_raster
 
         if head.startswith(_JPEG_2000):

@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tiepoint.core.errors import InputError
+from tiepoint.core.errors import InputError, check_choice, check_count
 from tiepoint.core.result import Result
 from tiepoint.core.threads import parallel_map
 from tiepoint.features.runtime import SHIPPED_WEIGHTS
@@ -66,10 +64,9 @@ def match(
     Raises:
         InputError: For a file, array or option that cannot be used.
     """
-    _check_choice("model", model, MODELS)
+    check_choice("model", model, MODELS)
     plan = plan_search(preset, method, filter, weights)
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}")
+    seed = check_count("seed", seed)
 
     first, second = prepare_pair((image0, mask0, band0, page0), (image1, mask1, band1, page1))
     cameras = []
@@ -80,7 +77,7 @@ def match(
         except InputError as error:
             raise InputError(f"camera{side}: {error}") from error
 
-    problem = Problem(model, first.size, second.size, cameras[0], cameras[1], int(seed))
+    problem = Problem(model, first.size, second.size, cameras[0], cameras[1], seed)
     *_, search = plan(first, second, problem)
     return conclude(search)
 
@@ -92,8 +89,8 @@ def plan_search(
     weights: str | os.PathLike[str] | None = None,
 ) -> Callable[[Prepared, Prepared, Problem], Iterator[Search]]:
     """Check these options of `match`. The result searches a pair, yielding after each attempt."""
-    plan = PRESETS[_check_choice("preset", preset, PRESETS)]
-    keep = FILTERS[_check_choice("filter", "auto" if filter is None else filter, FILTERS)]
+    plan = PRESETS[check_choice("preset", preset, PRESETS)]
+    keep = FILTERS[check_choice("filter", "auto" if filter is None else filter, FILTERS)]
     folder = SHIPPED_WEIGHTS if weights is None else Path(weights)
     chosen = None if method is None else resolve(method, folder)
     matchers = {name: chosen or resolve(name, folder) for _, name in plan.steps}
@@ -139,9 +136,3 @@ def _prepared(source: Any, mask: Any, band: int | None, page: int | None) -> Pre
     if band is not None or page is not None:
         raise InputError("the band and page of an extracted image are chosen in `extract`")
     return source if mask is None else prepare(with_mask(source.image, mask))
-
-
-def _check_choice(option: str, value: Any, choices: Any) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"unknown {option} {value!r}; choose from {', '.join(choices)}")
-    return value

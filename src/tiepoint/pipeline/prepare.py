@@ -9,6 +9,7 @@ import numpy as np
 
 from tiepoint.core.image import Image, Noise
 from tiepoint.core.view import View, build_pyramid
+from tiepoint.geometry.refine import Levels
 from tiepoint.pipeline.noise import measure_noise, remove_impulses, remove_stripes
 
 T = TypeVar("T")
@@ -60,7 +61,12 @@ class Prepared:
 
         return self.keep("negative", compute)
 
-    def smoothed(self, level: int) -> np.ndarray:
+    @property
+    def levels(self) -> Levels:
+        """The pyramid as patch alignment reads it."""
+        return Levels(self._smoothed, len(self.pyramid))
+
+    def _smoothed(self, level: int) -> np.ndarray:
         """A pyramid level, blurred enough to interpolate and to take gradients through noise."""
         sigma = min(0.5 + 8 * self.grain / 2**level, 1.5)
         pixels = self.pyramid[level].pixels

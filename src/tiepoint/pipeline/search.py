@@ -10,7 +10,7 @@ from tiepoint.core.threads import parallel_map, thread_count
 from tiepoint.filters import FILTERS, Filter
 from tiepoint.geometry.estimate import MIN_MATCHES, Geometry, Problem, estimate
 from tiepoint.geometry.polish import INLIER_SIGMAS
-from tiepoint.geometry.refine import Levels, refine
+from tiepoint.geometry.refine import refine
 from tiepoint.geometry.verdict import Verdict, judge, weigh
 from tiepoint.matchers.base import Matcher, Proposals
 from tiepoint.matchers.guided import guided_matches
@@ -176,7 +176,7 @@ class Search:
 
     def refine(self, matches: Matches) -> Matches:
         """Align matches at full resolution, dropping those that end up on ignored pixels."""
-        levels = [Levels(image.smoothed, len(image.pyramid)) for image in self.images]
+        levels = [image.levels for image in self.images]
         grain = max(image.grain for image in self.images)
         parts = np.array_split(
             np.arange(len(matches)), min(thread_count(), 1 + len(matches) // 200)

@@ -1,9 +1,14 @@
 """A result in a few lines for a person."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from tiepoint.core.result import Result
 from tiepoint.core.transforms import angles, jacobians, scales
+
+if TYPE_CHECKING:
+    from tiepoint.registration.result import Registration
 
 
 def summarize(result: Result) -> str:
@@ -33,4 +38,21 @@ def summarize(result: Result) -> str:
         if (matrix := getattr(result, name)) is not None:
             rows = ("".join(f"{value:14.6g}" for value in row) for row in np.atleast_2d(matrix))
             lines.append(f"{name} =" + "\n   ".join(rows))
+    return "\n".join(lines)
+
+
+def summarize_registration(found: "Registration") -> str:
+    """The verdict, then the quality."""
+    if not found.ok:
+        return f"No match: {found.reason}."
+    residual = f"{found.rmse_px:.2f} px"
+    if found.rmse_map is not None:
+        residual += f", or {found.rmse_map:.3g} {found.fixed.units or 'map units'}"
+    lines = [
+        f"Registered: model {found.model}, {len(found.points0)} tie points, {found.rejected} rejected",
+        f"Held-out points miss by {residual} (root mean square).",
+        f"The points cover {found.coverage:.0%} of the overlap.",
+    ]
+    if found.coverage < 0.5:
+        lines.append("Where there are none, the alignment is extrapolated.")
     return "\n".join(lines)

@@ -1,0 +1,156 @@
+"""`tiepoint register` and `tiepoint apply`."""
+
+from json import dumps
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tiepoint import InputError
+from tiepoint.cli.options import option, second
+
+Moving = Annotated[list[Path], typer.Argument(metavar="MOVING...", help="The images to align.")]
+Write = Annotated[
+    str, option("WHAT", "resampled; or the pixels untouched, with a geotransform or gcps.")
+]
+Resampling = Annotated[str, option("NAME", "auto, nearest (for labels), linear, cubic or lanczos.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace outputs that exist.")]
+OUT_HELP = "A .tif, .png or .jpg file; a folder for several images."
+
+
+def register(
+    fixed: Annotated[Path, typer.Argument(metavar="FIXED", help="The reference image.")],
+    moving: Moving,
+    out: Annotated[Path | None, option("OUT", OUT_HELP, "--out", "-o")] = None,
+    model: Annotated[
+        str, option("NAME", "auto, translation, similarity, affine, homography or local.")
+    ] = "auto",
+    write: Write = "resampled",
+    resampling: Resampling = "auto",
+    transform: Annotated[
+        Path | None, option("FILE", "Save the transform as .npz, for `tiepoint apply`.")
+    ] = None,
+    report: Annotated[Path | None, option("FILE", "Write an HTML page to look at.")] = None,
+    force: Force = False,
+    mask0: Annotated[
+        Path | None, option("FILE", "Of FIXED's size; zero means do not match here.")
+    ] = None,
+    mask1: Annotated[Path | None, second("FILE")] = None,
+    band0: Annotated[int | None, option("N", "The one band of FIXED to match on, from 1.")] = None,
+    band1: Annotated[int | None, second("N")] = None,
+    page0: Annotated[int | None, option("N", "The page of FIXED to use, from 1.")] = None,
+    page1: Annotated[int | None, second("N")] = None,
+    preset: Annotated[str, option("NAME", "fast, default or best.")] = "default",
+    method: Annotated[str | None, option("NAME", "Matchers to use instead, such as sift.")] = None,
+    weights: Annotated[Path | None, option("DIR", "A folder written by `tiepoint train`.")] = None,
+    seed: Annotated[int, option("N", "Seed of the random sampling.")] = 0,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print a line of JSON for each image.")
+    ] = False,
+) -> None:
+    """Align images to a reference, keeping their bands, values and metadata."""
+    import tiepoint
+    from tiepoint.cli.notice import compile_notice, progress_bar
+    from tiepoint.registration.write import SUFFIXES
+    from tiepoint.viz import report as reports
+    from tiepoint.viz.summary import summarize_registration
+
+    inputs = [fixed, *moving, mask0, mask1]
+    targets = [
+        _targets(path, moving, suffixes, inputs, force)
+        for path, suffixes in ((out, SUFFIXES), (transform, (".npz",)), (report, reports.SUFFIXES))
+    ]
+    status = 0
+    for image, written, saved, page in zip(moving, *targets, strict=True):
+        try:
+            with compile_notice(), progress_bar(image.name) as progress:
+                found = tiepoint.register(
+                    fixed,
+                    image,
+                    written,
+                    model=model,
+                    write=write,
+                    resampling=resampling,
+                    force=force,
+                    mask0=mask0,
+                    mask1=mask1,
+                    band0=band0,
+                    band1=band1,
+                    page0=page0,
+                    page1=page1,
+                    preset=preset,
+                    method=method,
+                    weights=weights,
+                    seed=seed,
+                    progress=progress,
+                )
+            if found and saved:
+                found.save(saved)
+            if found and page:
+                sources = (fixed, band0, page0), (image, band1, page1)
+                reports.save_report(page, reports.registration_page(found, sources))
+        except InputError as error:
+            # The other images are still worth doing, and each keeps its line.
+            if len(moving) == 1:
+                raise
+            typer.echo(f"tiepoint: {error}", err=True)
+            print(dumps({"ok": False, "error": str(error)}) if json else f"{image}: Failed.")
+            status = 2
+            continue
+        name = f"{image}: " if len(moving) > 1 else ""
+        print(found.to_json() if json else name + summarize_registration(found))
+        status = max(status, not found.ok)
+    raise typer.Exit(int(status))
+
+
+def apply(
+    transform: Annotated[
+        Path, typer.Argument(metavar="TRANSFORM", help="From `register --transform`.")
+    ],
+    moving: Moving,
+    out: Annotated[Path, option("OUT", OUT_HELP, "--out", "-o")],
+    write: Write = "resampled",
+    resampling: Resampling = "auto",
+    page: Annotated[int | None, option("N", "The page to use, from 1.")] = None,
+    force: Force = False,
+) -> None:
+    """Apply a saved transform to other images of the same size."""
+    from tiepoint import Registration
+    from tiepoint.cli.notice import progress_bar
+    from tiepoint.registration.write import SUFFIXES
+
+    found = Registration.load(transform)
+    for image, target in zip(
+        moving, _targets(out, moving, SUFFIXES, [transform, *moving], force), strict=True
+    ):
+        assert target is not None
+        with progress_bar(image.name) as progress:
+            found.apply(
+                image,
+                target,
+                write=write,
+                resampling=resampling,
+                page=page,
+                force=force,
+                progress=progress,
+            )
+
+
+def _targets(
+    path: Path | None, images: list[Path], suffixes: tuple[str, ...], inputs: list, force: bool
+) -> list[Path | None]:
+    """A checked file for each image: `path` itself, or one named after the image in that folder."""
+    from tiepoint.core.atomic import check_target
+
+    if path is None:
+        return [None] * len(images)
+    targets = [path]
+    if path.is_dir():
+        targets = [path / f"{image.stem}{suffixes[0]}" for image in images]
+    elif len(images) > 1:
+        raise InputError(f"for several images, {path} must be a folder that exists")
+    for target in targets:
+        check_target(target, suffixes, inputs, force)
+        if sum(other.name.casefold() == target.name.casefold() for other in targets) > 1:
+            raise InputError(f"two of the images would be written to {target}: rename one")
+    return [*targets]

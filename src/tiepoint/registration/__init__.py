@@ -1,0 +1,1 @@
+"""Aligning one raster to another, at any size."""

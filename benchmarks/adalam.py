@@ -18,6 +18,11 @@ from tiepoint.matchers.nearest import nearest_neighbours
 SIDE, COUNT = 1200, 4096
 
 
+def places(matches):
+    """SIFT repeats a keypoint for each of its orientations; a place counts once."""
+    return len(np.unique(matches.points1, axis=0))
+
+
 def compare(picture, tilt, rng):
     first = cv2.resize(picture, (SIDE, SIDE))
     H = np.array([[0.9, 0.2, 0], [-0.15, 1 / tilt, 200], [1e-4, 0, 1]])
@@ -45,12 +50,12 @@ def compare(picture, tilt, rng):
         return matches[kept[:, 0].numpy()]
 
     def true(some):
-        return (np.linalg.norm(transform(H, some.points0) - some.points1, axis=1) < 5).sum()
+        return places(some[np.linalg.norm(transform(H, some.points0) - some.points1, axis=1) < 5])
 
     return [
         (
             1000 * min(timeit.repeat(run, number=1, repeat=4)),
-            true(run()) / len(run()),
+            true(run()) / places(run()),
             true(run()) / true(matches),
         )
         for run in (ours, theirs)

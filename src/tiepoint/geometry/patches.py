@@ -6,7 +6,6 @@ from tiepoint.core.compiled import dot, kernel
 
 ITERATIONS = 8
 CONVERGED = 0.02  # patch samples
-SHAPE_PRIOR = 12.0  # holds the affine map near its first guess where the texture cannot
 RESIDUAL_AREA = 4.0  # samples per independent residual: interpolation and blur correlate them
 
 
@@ -98,12 +97,19 @@ def window(radius: int) -> np.ndarray:
 
 @kernel
 def align_patches(
-    image0: np.ndarray, image1: np.ndarray, warps0: np.ndarray, warps1: np.ndarray, grid: np.ndarray
+    image0: np.ndarray,
+    image1: np.ndarray,
+    warps0: np.ndarray,
+    warps1: np.ndarray,
+    grid: np.ndarray,
+    rigidity: float,
 ) -> np.ndarray:
     """Move each of `warps1` (N, 2, 3), in place, until its patch looks like that of `warps0`.
 
     A warp takes the samples of `grid`, a `window`, to pixels of its uint8 image. Brightness and
-    contrast are free. Returns (N, 4): the correlation, or 0 on failure, and the xx, xy and yy
+    contrast are free; `rigidity` holds a warp's shape near its first guess.
+
+    Returns (N, 4): the correlation, or 0 on failure, and the xx, xy and yy
     entries of the information matrix of the patch's position, in samples.
     """
     xs, ys, weights = grid[0], grid[1], grid[2]
@@ -116,7 +122,7 @@ def align_patches(
     gx, gy, hx, hy = work[3], work[4], work[5], work[6]
     steepest, weighted = np.empty((6, count), np.float32), np.empty((6, count), np.float32)
     inverse, pull, step, drift = np.empty((6, 6)), np.empty(6), np.empty(6), np.empty(6)
-    prior = SHAPE_PRIOR / independent
+    prior = rigidity / independent
     for n in range(len(warps0)):
         warp = warps1[n]
         if (

@@ -10,6 +10,7 @@ from tiepoint.core.transforms import inverses, scales
 from tiepoint.geometry.patches import align_patches, window
 
 RADIUS, MAX_RADIUS = 5, 10  # patch samples
+RIGIDITY = 12.0  # 1 / the variance expected in the entries of a match's affine map
 MIN_CORRELATION = 0.6
 MAX_SHIFT = 5.0  # patch samples
 FLOOR = 0.08  # patch samples: no alignment is trusted beyond this
@@ -37,6 +38,7 @@ def refine(
     levels1: Levels,
     grain: float = 0.0,
     radius: int | None = None,
+    rigidity: float = RIGIDITY,
 ) -> Matches:
     """Move each points1 to where its patch aligns best, and give it a covariance.
 
@@ -61,7 +63,7 @@ def refine(
         steps = finest[rows] * 2**halving
         warps0 = np.dstack([steps[:, None, None] * np.eye(2), matches.points0[rows]])
         warps1 = np.dstack([steps[:, None, None] * affines[rows], points1[rows]])
-        fit = _align(warps0, warps1, levels0, levels1, grid)
+        fit = _align(warps0, warps1, levels0, levels1, grid, rigidity)
         frames = warps1[:, :, :2]
         covariance = frames @ _covariances(fit[:, 1:]) @ frames.swapaxes(1, 2)
         variance = scales(covariance)
@@ -85,7 +87,12 @@ def refine(
 
 
 def _align(
-    warps0: np.ndarray, warps1: np.ndarray, levels0: Levels, levels1: Levels, grid: np.ndarray
+    warps0: np.ndarray,
+    warps1: np.ndarray,
+    levels0: Levels,
+    levels1: Levels,
+    grid: np.ndarray,
+    rigidity: float,
 ) -> np.ndarray:
     """`align_patches` for warps in full-size pixels, each on the levels that suit it."""
     chosen0, chosen1 = levels0.choose(warps0[:, 0, 0]), levels1.choose(scales(warps1[:, :, :2]))
@@ -96,7 +103,9 @@ def _align(
         rows = (chosen0 == k0) & (chosen1 == k1)
         fixed = (warps0[rows] + to_corner) / 2**k0 - to_corner
         moving = (warps1[rows] + to_corner) / 2**k1 - to_corner
-        fit[rows] = align_patches(levels0.pixels(k0), levels1.pixels(k1), fixed, moving, grid)
+        fit[rows] = align_patches(
+            levels0.pixels(k0), levels1.pixels(k1), fixed, moving, grid, rigidity
+        )
         warps1[rows] = (moving + to_corner) * 2**k1 - to_corner
     return fit
 

@@ -14,8 +14,8 @@ from tiepoint.registration.warp import GLOBAL_MODELS, Warp, fit_field, fit_globa
 BLOCKS = 8  # a side: neighbouring points share their errors, so they are held out together
 FOLDS = 4
 FIELDS = ((5, 1e-3), (10, 1e-3), (18, 3e-3))  # cells, and stiffness
-MIN_LOCAL_POINTS = 60
-SIGNIFICANCE = 2.5  # standard errors by which a freer model must win
+MIN_POINTS, MIN_LOCAL_POINTS = 16, 40
+SIGNIFICANCE = 3.0  # standard errors by which a freer model must win
 MIN_GAIN = 0.02  # and the share of the loss that it must remove
 # The share of the overlap that the points' hull must span to hold each model.
 MIN_SPAN = {"affine": 0.05, "homography": 0.2, "local": 0.2}
@@ -34,39 +34,60 @@ class Choice:
 
 
 def choose_warp(
-    matches: Matches, models: Sequence[str], base: np.ndarray, size: tuple[int, int], seed: int
+    matches: Matches,
+    reach: float,
+    models: Sequence[str],
+    base: np.ndarray,
+    size: tuple[int, int],
+    seed: int,
 ) -> Choice | None:
-    """The first of `models`, simplest first, that no later one clearly beats on held-out points."""
-    span = np.ptp(matches.points0, axis=0) + 1
-    column, row = (BLOCKS * (matches.points0 - matches.points0.min(0)) / span).astype(int).T
-    blocks = np.unique(row * BLOCKS + column, return_inverse=True)[1]
-    folds = (column + 2 * row) % FOLDS
-    if np.bincount(folds).max() > 0.6 * len(matches):
-        folds = np.arange(len(matches)) % FOLDS
-    choices = []
-    for fit in _fitters(matches, models, base, size, seed):
-        residuals, errors = np.full((len(matches), 2), np.inf), np.full(len(matches), np.inf)
-        for held in (folds == fold for fold in range(FOLDS)):
-            if held.any() and (warp := fit(matches[~held])):
-                residuals[held] = matches.points1[held] - warp(matches.points0[held])
-                errors[held] = warp.errors(matches[held])
-        if warp := fit(matches):
-            choices.append(Choice(warp, residuals, errors))
-    if not choices:
+    """The first of `models`, simplest first, that no later one clearly beats on held-out points.
+
+    Matches within `reach` fixed pixels share their noise, which a free model would take for shape;
+    so only one of them has a say in the choice.
+    """
+    cells = np.floor(matches.points0 / reach)
+    central = np.argsort(np.hypot(*(matches.points0 / reach - cells - 0.5).T), kind="stable")
+    apart = matches[central[np.unique(cells[central] @ [1, 1j], return_index=True)[1]]]
+    if len(apart) < MIN_POINTS:
+        apart = matches[central[:MIN_POINTS]]
+    fitters = _fitters(matches, len(apart), models, base, size, seed)
+    trials = [(fit, choice) for fit in fitters if (choice := _validated(fit, apart))]
+    if not trials:
         return None
     # Measured against the best model's scatter, whatever the covariances claimed.
-    scatter = max(min(float(np.median(choice.errors)) for choice in choices), 0.3)
-    losses = [np.bincount(blocks, 1 - agreement(c.errors / (2 * scatter))) for c in choices]
+    scatter = max(min(float(np.median(choice.errors)) for _, choice in trials), 0.3)
+    losses = [1 - agreement(choice.errors / (2 * scatter)) for _, choice in trials]
     best = min(losses, key=np.sum)
-    for choice, loss in zip(choices, losses, strict=True):
+    for (fit, _), loss in zip(trials, losses, strict=True):
         doubt = SIGNIFICANCE * np.std(loss - best) * np.sqrt(len(best))
         if (loss - best).sum() <= max(doubt, MIN_GAIN * best.sum()):
-            return choice
+            return _validated(fit, matches)
     return None
 
 
+def _validated(fit: Fitter, matches: Matches) -> Choice | None:
+    span = np.ptp(matches.points0, axis=0) + 1
+    column, row = (BLOCKS * (matches.points0 - matches.points0.min(0)) / span).astype(int).T
+    folds = (column + 2 * row) % FOLDS
+    if np.bincount(folds).max() > 0.6 * len(matches):
+        folds = np.arange(len(matches)) % FOLDS
+    residuals, errors = np.full((len(matches), 2), np.inf), np.full(len(matches), np.inf)
+    for held in (folds == fold for fold in range(FOLDS)):
+        if held.any() and (warp := fit(matches[~held])):
+            residuals[held] = matches.points1[held] - warp(matches.points0[held])
+            errors[held] = warp.errors(matches[held])
+    warp = fit(matches)
+    return warp and Choice(warp, residuals, errors)
+
+
 def _fitters(
-    matches: Matches, models: Sequence[str], base: np.ndarray, size: tuple[int, int], seed: int
+    matches: Matches,
+    count: int,
+    models: Sequence[str],
+    base: np.ndarray,
+    size: tuple[int, int],
+    seed: int,
 ) -> Iterator[Fitter]:
     def flat(model: str) -> Fitter:
         start = fit_global(model, matches, base, seed)
@@ -81,15 +102,15 @@ def _fitters(
         return fit
 
     yield from (flat(model) for model in models if model in GLOBAL_MODELS)
-    if "local" in models and (len(matches) >= MIN_LOCAL_POINTS or len(models) == 1):
+    if "local" in models and (count >= MIN_LOCAL_POINTS or len(models) == 1):
         # Loosely, so that it follows the whole surface and not just one level of it.
         loose = replace(
             matches, covariances=matches.covariances + (max(size) / 200) ** 2 * np.eye(2)
         )
         if under := fit_global(
-            "homography" if len(matches) >= MIN_LOCAL_POINTS else "affine", loose, base, seed
+            "homography" if count >= MIN_LOCAL_POINTS else "affine", loose, base, seed
         ):
             warp = Warp("local", base @ under.matrix, size)
             for cells, stiffness in FIELDS:
-                if cells == FIELDS[0][0] or 3 * cells**2 < len(matches):
+                if cells == FIELDS[0][0] or cells**2 < count:
                     yield partial(fit_field, warp, cells=cells, stiffness=stiffness)

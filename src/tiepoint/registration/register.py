@@ -23,7 +23,7 @@ from tiepoint.registration.choose import MIN_SPAN, Choice, choose_warp
 from tiepoint.registration.grid import georeferenced_guess
 from tiepoint.registration.raster import open_raster
 from tiepoint.registration.result import OUTPUTS, Progress, Registration, check_resampling, map_of
-from tiepoint.registration.tiles import overlap_points, tile_matches
+from tiepoint.registration.tiles import overlap_points, patch_radius, tile_matches
 from tiepoint.registration.warp import MODELS
 from tiepoint.registration.windows import Cutout, Source
 from tiepoint.registration.write import SUFFIXES, check_format
@@ -149,7 +149,15 @@ def _find(
             claimed = float(scales(base[:2, :2]) / np.median(scales(matches.affines)))
             base = base if abs(claimed - 1) < 0.1 else np.eye(3)
         if settled := _settle(
-            fixed, moving, matches, models, base, pixel, search.first is not first, seed
+            fixed,
+            moving,
+            matches,
+            models,
+            base,
+            pixel,
+            search.first is not first,
+            patch_radius(max(first.grain, second.grain)),
+            seed,
         ):
             return _judged(found, *settled)
         found = replace(
@@ -166,10 +174,14 @@ def _settle(
     base: np.ndarray,
     pixel: float,
     negative: bool,
+    radius: int,
     seed: int,
 ) -> tuple[Choice, Matches, np.ndarray] | None:
     """Fit the overviews' matches, whose pixels are `pixel` moving ones, and then the tiles'."""
-    guide = choose_warp(matches, ("similarity", "homography", "local"), base, fixed.size, seed)
+    reach = 1.5 * radius * max(1, 1 / float(np.median(scales(matches.affines))))
+    guide = choose_warp(
+        matches, reach * pixel, ("similarity", "homography", "local"), base, fixed.size, seed
+    )
     if guide is None:
         return None
     overlap = overlap_points(guide.warp, moving.size, matches.points0)
@@ -179,13 +191,13 @@ def _settle(
         doubt = max(
             float(np.quantile(np.nan_to_num(np.hypot(*guide.residuals.T)), 0.75)), pixel / 4
         )
-        tiled = tile_matches(fixed, moving, guide.warp, overlap, doubt, negative)
+        tiled = tile_matches(fixed, moving, guide.warp, overlap, doubt, negative, radius)
         # Between two kinds of sensor few patches align, and the network's matches are the better.
         plenty = len(tiled) > 4 * MIN_MATCHES and np.median(tiled.correlations) > 0.8
         used = tiled if plenty else Matches.join([matches, tiled])
         span = max(span, _hull_area(used.points0) / (_hull_area(overlap) + 1))
         held = [name for name in models if len(models) == 1 or span >= MIN_SPAN.get(name, 0)]
-        if (choice := choose_warp(used, held, base, fixed.size, seed)) is None:
+        if (choice := choose_warp(used, reach, held, base, fixed.size, seed)) is None:
             return None
         change = np.nan_to_num(np.hypot(*(choice.warp(overlap) - guide.warp(overlap)).T))
         if choice.warp.model != "local" or np.quantile(change, 0.9) < 0.5:

@@ -18,7 +18,9 @@ WHOLE_SIDE = 1600  # an overlap of up to this many samples a side is one tile
 TILE_SIDE = 192
 TILES = 14  # a side
 POINTS = 2000
-RADIUS = 14
+RADIUS, MAX_RADIUS = 12, 28
+RIGIDITY = 1e5  # the warp has given each patch its shape
+GROWTH = 120
 MIN_SPACING = 10
 
 
@@ -36,8 +38,19 @@ def overlap_points(warp: Warp, moving_size: tuple[int, int], seen: np.ndarray) -
     return inside if len(inside) else seen
 
 
+def patch_radius(grain: float) -> int:
+    """In samples, under noise of this 0-1 deviation."""
+    return round(min(RADIUS + GROWTH * grain, MAX_RADIUS))
+
+
 def tile_matches(
-    fixed: Source, moving: Source, warp: Warp, overlap: np.ndarray, doubt: float, negative: bool
+    fixed: Source,
+    moving: Source,
+    warp: Warp,
+    overlap: np.ndarray,
+    doubt: float,
+    negative: bool,
+    radius: int,
 ) -> Matches:
     """Aligned matches near where `warp` puts them, which is good to `doubt` moving pixels.
 
@@ -55,7 +68,7 @@ def tile_matches(
     starts = product(
         *(np.linspace(0, room, count) for room, count in zip(span - side, counts, strict=True))
     )
-    margin = RADIUS + 4 + 4 * doubt / max(1, zoom)
+    margin = radius + 4 + 4 * doubt / max(1, zoom)
 
     def align(start: np.ndarray) -> Matches:
         points = np.rint(start + offsets)  # on whole pixels, the template needs no interpolation
@@ -70,27 +83,31 @@ def tile_matches(
         guesses = Matches(
             points, there, np.ones(count), warp.slopes(points), covariances, np.zeros(count)
         )
-        return _refined(guesses, first, second, negative)
+        return _refined(guesses, first, second, negative, radius)
 
     tiles = sorted((low + start for start in starts), key=lambda start: start[1])
     return Matches.join(parallel_map(align, tiles))
 
 
-def _refined(guesses: Matches, first: Cutout, second: Cutout, negative: bool) -> Matches:
+def _refined(
+    guesses: Matches, first: Cutout, second: Cutout, negative: bool, radius: int
+) -> Matches:
     a, b = prepare(first.image), prepare(second.image)
     local = guesses.carried(np.linalg.inv(first.to_raster), np.linalg.inv(second.to_raster))
     zoom = float(np.median(scales(local.affines)))
-    clear = _clear(a, local.points0, max(1, 1 / zoom)) & _clear(b, local.points1, max(1, zoom))
+    clear = _clear(a, local.points0, radius * max(1, 1 / zoom)) & _clear(
+        b, local.points1, radius * max(1, zoom)
+    )
     levels = (a.negative() if negative else a).levels, b.levels
-    found = refine(local[clear], *levels, max(a.grain, b.grain), RADIUS)
+    found = refine(local[clear], *levels, max(a.grain, b.grain), radius, RIGIDITY)
     return found[found.correlations > 0].carried(first.to_raster, second.to_raster)
 
 
-def _clear(image: Prepared, points: np.ndarray, step: float) -> np.ndarray:
+def _clear(image: Prepared, points: np.ndarray, radius: float) -> np.ndarray:
     """(N,): whether a patch at each point holds almost nothing but valid pixels."""
     valid = image.image.valid
     valid = np.full(image.size[::-1], 255, np.uint8) if valid is None else valid
-    side = round(1.6 * RADIUS * step)
+    side = round(radius)
     share = cv2.blur(valid, (side, side), borderType=cv2.BORDER_CONSTANT)
     x, y = np.rint(points).clip(0, np.subtract(image.size, 1)).astype(int).T
     return share[y, x] > 245

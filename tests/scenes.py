@@ -1,11 +1,13 @@
 """Pictures and correspondences whose truth is known."""
 
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import cv2
 import numpy as np
 import PIL.Image
+import pytest
 
 from tiepoint import Camera
 from tiepoint.core.features import Matches
@@ -15,6 +17,16 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 SHARED = ROOT.parent / "shared" / "data"
 LEFT, RIGHT = (ROOT / "examples" / f"motorcycle_{side}.jpg" for side in ("left", "right"))
+# How an upright picture is stored under each EXIF orientation.
+STORED = {
+    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
+    3: PIL.Image.Transpose.ROTATE_180,
+    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
+    5: PIL.Image.Transpose.TRANSPOSE,
+    6: PIL.Image.Transpose.ROTATE_90,
+    7: PIL.Image.Transpose.TRANSVERSE,
+    8: PIL.Image.Transpose.ROTATE_270,
+}
 STEREO = {
     "camera0": Camera(994.978, 994.978, 311.193, 254.877),
     "camera1": Camera(994.978, 994.978, 342.279, 254.877),
@@ -103,3 +115,15 @@ def noisy(image, kind, level, seed=0):
     else:
         x = x + level * white
     return np.rint(x.clip(0, 1) * 255).astype(np.uint8)
+
+
+@contextmanager
+def disk_limit(size):
+    """Writes fail, as on a full disk, once a file has this many bytes."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

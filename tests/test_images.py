@@ -7,22 +7,13 @@ import PIL.Image
 import pytest
 import rasterio
 from PIL.ExifTags import IFD, Base
-from scenes import LEFT, SHARED, grey, picture
+from scenes import LEFT, SHARED, STORED, grey, picture
 
 import tiepoint
 from tiepoint import InputError
 from tiepoint.io.images import read_image
 
 FILES = sorted(path for path in (SHARED / "files").glob("*") if path.suffix != ".md")
-STORED = {
-    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
-    3: PIL.Image.Transpose.ROTATE_180,
-    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
-    5: PIL.Image.Transpose.TRANSPOSE,
-    6: PIL.Image.Transpose.ROTATE_90,
-    7: PIL.Image.Transpose.TRANSVERSE,
-    8: PIL.Image.Transpose.ROTATE_270,
-}
 
 
 def likeness(a, b):

@@ -1,6 +1,4 @@
 import json
-import resource
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +9,18 @@ import PIL.Image
 import pytest
 import rasterio
 import rasterio.warp
-from scenes import DATA, LEFT, SHARED, about_centre, grey, noisy, picture, resized, warped
+from scenes import (
+    DATA,
+    LEFT,
+    SHARED,
+    about_centre,
+    disk_limit,
+    grey,
+    noisy,
+    picture,
+    resized,
+    warped,
+)
 
 import tiepoint
 from tiepoint import InputError, Registration
@@ -282,19 +291,9 @@ def test_a_kill_leaves_nothing_under_the_name(pair, tmp_path):
 @pytest.mark.parametrize("share", [0.1, 0.6, 0.99])
 def test_a_full_disk_is_an_error(turned, tmp_path, share):
     turned.apply(LEFT, tmp_path / "whole.tif")
-    before, handler = (
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
-    )
-    resource.setrlimit(
-        resource.RLIMIT_FSIZE, (int(share * (tmp_path / "whole.tif").stat().st_size), before[1])
-    )
-    try:
-        with pytest.raises(InputError, match="cannot write"):
-            turned.apply(LEFT, tmp_path / "cut.tif")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-        signal.signal(signal.SIGXFSZ, handler)
+    size = share * (tmp_path / "whole.tif").stat().st_size
+    with disk_limit(size), pytest.raises(InputError, match="cannot write"):
+        turned.apply(LEFT, tmp_path / "cut.tif")
     assert [path.name for path in tmp_path.iterdir()] == ["whole.tif"]
 
 

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from tiepoint.core.errors import InputError
 
 if TYPE_CHECKING:
+    from tiepoint.collection.batch import batch
+    from tiepoint.collection.localize import localize
     from tiepoint.core.camera import Camera
     from tiepoint.core.result import Result, load
     from tiepoint.pipeline.match import extract, match
@@ -13,10 +15,23 @@ if TYPE_CHECKING:
     from tiepoint.registration.result import Registration
 
 __version__ = "0.1.0"
-__all__ = ["Camera", "InputError", "Registration", "Result", "extract", "load", "match", "register"]
+__all__ = [
+    "Camera",
+    "InputError",
+    "Registration",
+    "Result",
+    "batch",
+    "extract",
+    "load",
+    "localize",
+    "match",
+    "register",
+]
 
 # Loaded on first use, so that importing the package, and `tiepoint --help`, stay quick.
 _HOMES = {
+    "batch": "collection.batch",
+    "localize": "collection.localize",
     "Camera": "core.camera",
     "Result": "core.result",
     "load": "core.result",

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tiepoint import InputError, __version__
+from tiepoint.cli.collection import batch, localize
 from tiepoint.cli.match import match
 from tiepoint.cli.methods import methods
 from tiepoint.cli.register import apply, register
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (match, register, apply, train, methods):
+for command in (match, register, apply, batch, localize, train, methods):
     app.command()(command)
 
 

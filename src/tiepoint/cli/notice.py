@@ -29,9 +29,9 @@ def compile_notice() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
-    """A function that shows the share of a job that is done, and the time left, on a terminal."""
-    console = Console(stderr=True)
+def progress_bars() -> Iterator[Callable[..., None]]:
+    """A function that shows on a terminal how much of a named stage is done, and the time left."""
+    console, stages = Console(stderr=True), {}
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -40,6 +40,11 @@ def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
     )
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda share: bar.update(task, completed=share, total=1)
+    ) as bars:
+
+        def show(stage: str, done: float, total: float = 1) -> None:
+            if stage not in stages:
+                stages[stage] = bars.add_task(stage)
+            bars.update(stages[stage], completed=done, total=total)
+
+        yield show

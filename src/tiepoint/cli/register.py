@@ -1,5 +1,6 @@
 """`tiepoint register` and `tiepoint apply`."""
 
+from functools import partial
 from json import dumps
 from pathlib import Path
 from typing import Annotated
@@ -50,7 +51,7 @@ def register(
 ) -> None:
     """Align images to a reference, keeping their bands, values and metadata."""
     import tiepoint
-    from tiepoint.cli.notice import compile_notice, progress_bar
+    from tiepoint.cli.notice import compile_notice, progress_bars
     from tiepoint.registration.write import SUFFIXES
     from tiepoint.viz import report as reports
     from tiepoint.viz.summary import summarize_registration
@@ -63,7 +64,7 @@ def register(
     status = 0
     for image, written, saved, page in zip(moving, *targets, strict=True):
         try:
-            with compile_notice(), progress_bar(image.name) as progress:
+            with compile_notice(), progress_bars() as show:
                 found = tiepoint.register(
                     fixed,
                     image,
@@ -82,7 +83,7 @@ def register(
                     method=method,
                     weights=weights,
                     seed=seed,
-                    progress=progress,
+                    progress=partial(show, image.name),
                 )
             if found and saved:
                 found.save(saved)
@@ -116,7 +117,7 @@ def apply(
 ) -> None:
     """Apply a saved transform to other images of the same size."""
     from tiepoint import Registration
-    from tiepoint.cli.notice import progress_bar
+    from tiepoint.cli.notice import progress_bars
     from tiepoint.registration.write import SUFFIXES
 
     found = Registration.load(transform)
@@ -124,7 +125,7 @@ def apply(
         moving, _targets(out, moving, SUFFIXES, [transform, *moving], force), strict=True
     ):
         assert target is not None
-        with progress_bar(image.name) as progress:
+        with progress_bars() as show:
             found.apply(
                 image,
                 target,
@@ -132,7 +133,7 @@ def apply(
                 resampling=resampling,
                 page=page,
                 force=force,
-                progress=progress,
+                progress=partial(show, image.name),
             )
 
 

@@ -1,12 +1,11 @@
 """`tiepoint train`."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tiepoint import InputError
+from tiepoint.core.extras import require
 
 
 def train(
@@ -20,7 +19,7 @@ def train(
     weights: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Start from these weights, not from nothing.")
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Length of the run.")] = 19_000,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Length of the run.")] = 20_000,
     batch: Annotated[int, typer.Option(min=1, metavar="N", help="Pairs a step.")] = 6,
     workers: Annotated[
         int, typer.Option(min=0, metavar="N", help="Processes that make pairs.")
@@ -28,8 +27,7 @@ def train(
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seed of the whole run.")] = 0,
 ) -> None:
     """Train the network, on a GPU if there is one. Run it again to resume."""
-    if not all(find_spec(module) for module in ("torch", "onnx", "safetensors")):
-        raise InputError("training needs an extra: run pip install '.[train]' in Tiepoint's folder")
+    require("train")
     from rich.console import Console
     from rich.progress import Progress
 

@@ -13,11 +13,14 @@ import numpy as np
 from tiepoint.core.errors import InputError
 
 
-def write_archive(file: IO[bytes], kind: str, version: int, values: dict[str, Any]) -> None:
+def write_archive(
+    file: IO[bytes], kind: str, version: int, values: dict[str, Any], compress: bool = True
+) -> None:
     """Store `values`, which are arrays or what JSON can hold."""
     arrays: dict[str, Any] = {k: v for k, v in values.items() if isinstance(v, np.ndarray)}
     rest = json.dumps({key: value for key, value in values.items() if key not in arrays})
-    np.savez_compressed(file, format_version=version, kind=kind, metadata=rest, **arrays)
+    save = np.savez_compressed if compress else np.savez
+    save(file, format_version=version, kind=kind, metadata=rest, **arrays)
 
 
 @contextmanager

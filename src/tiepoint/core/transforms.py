@@ -2,6 +2,9 @@
 
 import numpy as np
 
+# To the coordinates of GDAL and COLMAP, which count from the first pixel's corner.
+TO_CORNER = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
+
 
 def homogeneous(points: np.ndarray) -> np.ndarray:
     """(N, 2) to (N, 3)."""

@@ -1,12 +1,13 @@
-"""What EXIF says about which way is up, and about the lens."""
+"""What EXIF says about which way is up, the lens, and the place."""
 
 from dataclasses import replace
 
 import numpy as np
-from PIL.ExifTags import IFD, Base
+from PIL.ExifTags import GPS, IFD, Base
 from PIL.Image import Exif
 
 from tiepoint.core.camera import Camera
+from tiepoint.core.transforms import affine
 from tiepoint.io.decoded import Decoded
 
 FULL_FRAME_DIAGONAL_MM = float(np.hypot(36, 24))
@@ -15,7 +16,7 @@ MM_PER_UNIT = {2: 25.4, 3: 10.0, 4: 1.0, 5: 0.001}
 
 def apply_exif(stored: Decoded, exif: Exif) -> Decoded:
     """The image turned upright, with the camera that its tags imply."""
-    orientation = exif.get(Base.Orientation, 1)
+    orientation = orientation_of(exif)
     bands = upright(stored.bands, orientation)
     valid = None if stored.valid is None else upright(stored.valid, orientation)
     return replace(
@@ -51,3 +52,38 @@ def _camera(exif: Exif, width: int, height: int) -> Camera | None:
     if not 0 < focal < np.inf:
         return None
     return Camera(focal, focal, (width - 1) / 2, (height - 1) / 2, size=(width, height))
+
+
+def orientation_of(exif: Exif) -> int:
+    """1 to 8; a missing or meaningless tag is 1, for as stored."""
+    tag = exif.get(Base.Orientation)
+    return int(tag) if tag in range(1, 9) else 1
+
+
+def stored_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    """The (width, height) in the file of an image whose upright size is `size`."""
+    return (size[1], size[0]) if orientation >= 5 else (size[0], size[1])
+
+
+def to_stored(size: tuple[int, int], orientation: int) -> np.ndarray:
+    """The 3×3 map from the pixels of an upright image of this `size` to those in its file."""
+    corners = np.mgrid[:2, :2][::-1].transpose(1, 2, 0) * np.subtract(
+        stored_size(size, orientation), 1
+    )
+    (origin, right), (below, _) = upright(corners, orientation)
+    return affine(np.sign([right - origin, below - origin]).T, origin)
+
+
+def gps_position(exif: Exif) -> tuple[float, float] | None:
+    """Latitude and longitude in degrees, if the tags hold a fix."""
+    tags = exif.get_ifd(IFD.GPSInfo)
+    try:
+        latitude, longitude = (
+            float(np.array(tags[tag], float) @ [1, 1 / 60, 1 / 3600])
+            * (-1 if tags.get(tag - 1) in ("S", "W") else 1)
+            for tag in (GPS.GPSLatitude, GPS.GPSLongitude)
+        )
+    except (KeyError, TypeError, ValueError):
+        return None
+    # Cameras without a fix write zeros, or 0/0.
+    return (latitude, longitude) if abs(latitude) + abs(longitude) > 0 else None

@@ -15,6 +15,7 @@ from tiepoint.io.exif import apply_exif
 
 # Not all that Pillow knows: some of its formats start outside programs.
 FORMATS = ("JPEG", "PNG", "BMP", "PPM", "GIF", "WEBP", "AVIF", "HEIF", "TGA")
+SUFFIXES = ".jpg .jpeg .png .tif .tiff .bmp .ppm .pgm .webp .avif .heic .heif .jp2".split()  # noqa: SIM905
 LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
@@ -101,7 +102,8 @@ def _tiff_tags(path: Path, head: bytes) -> PIL.Image.Exif:
     if head.startswith(_TIFF[:2]):  # BigTIFF is not written by cameras
         with path.open("rb") as file:
             tags.load_from_fp(file)
-            tags.get_ifd(PIL.ExifTags.IFD.Exif)  # kept from here on, when the file is closed
+            for directory in (PIL.ExifTags.IFD.Exif, PIL.ExifTags.IFD.GPSInfo):
+                tags.get_ifd(directory)  # kept from here on, when the file is closed
             dict(tags)
     return tags
 

@@ -14,6 +14,17 @@ NEAR, FURTHER = 5.0, 0.2
 MIN_COSINE = 0.55
 
 
+def extended(anchors: Matches, points: np.ndarray) -> tuple[Matches, np.ndarray]:
+    """Guesses for (N, 2) `points` of image 0, from each one's nearest anchor; and its distance."""
+    index, distances = _nearest(points, anchors.points0)
+    anchors = anchors[index]
+    predicted = anchors.points1 + np.einsum("nij,nj->ni", anchors.affines, points - anchors.points0)
+    drift = (1 + distances / 20) * scales(anchors.affines)
+    covariances = anchors.covariances + drift[:, None, None] ** 2 * np.eye(2)
+    guesses = Matches(points, predicted, anchors.scores, anchors.affines, covariances, 0 * drift)
+    return guesses, distances
+
+
 def guided_matches(
     first: Features, second: Features, anchors: Matches, taken: np.ndarray
 ) -> Matches:
@@ -25,11 +36,8 @@ def guided_matches(
     units = scales(first.frames)
     first = first[_nearest(first.points, taken)[1] > TAKEN * units]
     units = scales(first.frames)
-    index, distances = _nearest(first.points, anchors.points0)
-    anchors = anchors[index]
-    offsets = np.einsum("nij,nj->ni", anchors.affines, first.points - anchors.points0)
-    predicted = anchors.points1 + offsets
-    zoom = scales(anchors.affines)
+    anchors, distances = extended(anchors, first.points)
+    predicted, zoom = anchors.points1, scales(anchors.affines)
     radii = (NEAR * units + FURTHER * distances) * zoom
     second = second[np.argsort(second.points[:, 1], kind="stable")]
     bands = np.searchsorted(second.points[:, 1], predicted[:, 1] + [-radii, radii])
@@ -40,11 +48,9 @@ def guided_matches(
     predicted[found] = second.points[chosen[found]]
     matches = replace(
         anchors,
-        points0=first.points,
         points1=predicted,
         scores=np.clip(cosines, 0, 1) * anchors.scores,
         covariances=(units * zoom)[:, None, None] ** 2 * np.eye(2),
-        correlations=np.zeros(len(first)),
     )
     return matches[found | (distances < 20 * units)]
 

@@ -17,7 +17,7 @@ from tiepoint.matchers.registry import resolve
 from tiepoint.pipeline.attempts import first_shot
 from tiepoint.pipeline.conclude import conclude
 from tiepoint.pipeline.prepare import Prepared, prepare
-from tiepoint.pipeline.presets import PRESETS
+from tiepoint.pipeline.presets import PRESETS, Preset
 from tiepoint.pipeline.search import Search
 
 
@@ -83,13 +83,15 @@ def match(
 
 
 def plan_search(
-    preset: str = "default",
+    preset: str | Preset = "default",
     method: Any = None,
     filter: str | None = None,
     weights: str | os.PathLike[str] | None = None,
 ) -> Callable[[Prepared, Prepared, Problem], Iterator[Search]]:
     """Check these options of `match`. The result searches a pair, yielding after each attempt."""
-    plan = PRESETS[check_choice("preset", preset, PRESETS)]
+    plan = (
+        preset if isinstance(preset, Preset) else PRESETS[check_choice("preset", preset, PRESETS)]
+    )
     keep = FILTERS[check_choice("filter", "auto" if filter is None else filter, FILTERS)]
     folder = SHIPPED_WEIGHTS if weights is None else Path(weights)
     chosen = None if method is None else resolve(method, folder)

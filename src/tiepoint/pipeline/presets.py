@@ -59,6 +59,9 @@ _SEARCH = (
     *_net(rematch),
 )
 
+# For collections, in which most pairs are easy or hopeless.
+GLANCE = Preset(_net(upright, diagonal), places=30, slack=0.15)
+
 PRESETS = {
     "fast": Preset(_net(upright, rematch, diagonal, zooms), places=30, slack=0.15),
     "default": Preset(_SEARCH, places=60, slack=0.035),

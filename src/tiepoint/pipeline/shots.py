@@ -58,11 +58,14 @@ class Shot:
         def compute() -> Any:
             return matcher.describe(render(self.image.pyramid, self.linear, self.region))
 
-        return (
-            self.image.keep((matcher, self.linear.tobytes()), compute)
-            if self.standard
-            else compute()
-        )
+        return self.image.keep(self._key(matcher), compute) if self.standard else compute()
+
+    def remember(self, matcher: Matcher, description: Any) -> None:
+        """Take what `describe` gave for this standard shot at another time."""
+        self.image.keep(self._key(matcher), lambda: description)
+
+    def _key(self, matcher: Matcher) -> tuple[Matcher, bytes]:
+        return matcher, self.linear.tobytes()
 
 
 def extent(image: Prepared) -> np.ndarray:

@@ -13,9 +13,7 @@ from rasterio.rpc import RPC
 from rasterio.transform import from_gcps
 from rasterio.warp import transform as reproject
 
-from tiepoint.core.transforms import affine, homogeneous, transform
-
-TO_CORNER = affine(np.eye(2), 0.5)  # GDAL counts from the first pixel's corner, we from its centre
+from tiepoint.core.transforms import TO_CORNER, homogeneous, transform
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import rasterio
-from PIL.ExifTags import Base
 from rasterio.enums import ColorInterp, MaskFlags
 
 from tiepoint.core.errors import InputError
 from tiepoint.io.decoded import check_size
-from tiepoint.io.exif import upright
+from tiepoint.io.exif import orientation_of, upright
 from tiepoint.io.images import decode, source_named
 from tiepoint.io.pictures import gdal_driver, stored_exif
 from tiepoint.io.rasters import damage_named, open_dataset, open_page
@@ -52,17 +51,17 @@ def open_raster(source: Any, role: str, page: int | None = None) -> Iterator[Ras
     with rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES), ExitStack() as stack:
         with source_named(source, role), damage_named():
             driver = gdal_driver(Path(source)) if is_path else None
-            orientation = stored_exif(Path(source)).get(Base.Orientation, 1) if is_path else 1
+            orientation = orientation_of(stored_exif(Path(source))) if is_path else 1
             if driver:
                 dataset = stack.enter_context(open_page(Path(source), driver, page))
                 if dataset.width * dataset.height > MAX_PIXELS:
                     raise InputError(f"it is over the limit of {MAX_PIXELS:,} pixels")
                 grid = Grid.of(dataset)
-                if orientation in range(2, 9) or driver in ("PNG", "PNM"):
+                if orientation > 1 or driver in ("PNG", "PNM"):
                     dataset = stack.enter_context(_loaded(dataset, orientation))
         if not driver:
             dataset = stack.enter_context(_decoded(source, role, page))
-        if not driver or orientation in range(2, 9):
+        if not driver or orientation > 1:
             grid = Grid((dataset.width, dataset.height))
         if is_path and not driver and orientation == 1:
             grid = _world_file(Path(source)) or grid

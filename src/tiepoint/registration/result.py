@@ -12,8 +12,8 @@ from rasterio.enums import ColorInterp
 from tiepoint.core.archive import read_archive, write_archive
 from tiepoint.core.atomic import atomic_path, check_target
 from tiepoint.core.errors import InputError, check_choice
-from tiepoint.core.transforms import transform
-from tiepoint.registration.grid import TO_CORNER, Grid
+from tiepoint.core.transforms import TO_CORNER, transform
+from tiepoint.registration.grid import Grid
 from tiepoint.registration.raster import Raster, open_raster
 from tiepoint.registration.resample import METHODS, copied_tiles, resampled_tiles
 from tiepoint.registration.warp import Warp

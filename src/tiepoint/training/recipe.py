@@ -10,8 +10,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from tiepoint.core.atomic import make_folder
 from tiepoint.core.errors import InputError
 from tiepoint.io.images import read_image
+from tiepoint.io.pictures import SUFFIXES
 from tiepoint.training.export import FLOAT_FILE, export_network
 from tiepoint.training.loop import Batches, Progress, fit
 from tiepoint.training.model import Network
@@ -21,20 +23,6 @@ CHECKPOINT_FILE = "checkpoint.pt"
 LONG_SIDE = 1024
 MIN_SIDE = 64
 CALIBRATION_PAIRS = 64
-SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".ppm",
-    ".pgm",
-    ".webp",
-    ".avif",
-    ".heic",
-    ".jp2",
-}
 
 
 def load_pictures(images: Path, aligned: Path | None, report: Callable[[str], None]) -> Pictures:
@@ -102,10 +90,7 @@ def train_network(
     network = load_network(start) if start else Network()
     if (out / FLOAT_FILE).exists() and not (out / CHECKPOINT_FILE).exists():
         raise InputError(f"{out} holds weights that this would overwrite: choose another folder")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {out}: {error.strerror}") from error
+    make_folder(out)
     content = 0
     for pixels in (*pictures.photos, *(first for first, _ in pictures.aligned)):
         content = zlib.crc32(pixels.tobytes(), content)

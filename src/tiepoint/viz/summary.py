@@ -8,6 +8,7 @@ from tiepoint.core.result import Result
 from tiepoint.core.transforms import angles, jacobians, scales
 
 if TYPE_CHECKING:
+    from tiepoint.collection.batch import Summary
     from tiepoint.registration.result import Registration
 
 
@@ -55,4 +56,20 @@ def summarize_registration(found: "Registration") -> str:
     ]
     if found.coverage < 0.5:
         lines.append("Where there are none, the alignment is extrapolated.")
+    return "\n".join(lines)
+
+
+def summarize_batch(summary: "Summary") -> str:
+    """The counts, the view graph's components, and any models."""
+    groups = [group for group in summary.components if len(group) > 1]
+    alone = [group[0] for group in summary.components if len(group) == 1]
+    lines = [f"{summary.images} images; {summary.matched} of {summary.pairs} pairs matched."]
+    if groups:
+        lines.append(f"Connected groups: {', '.join(str(len(group)) for group in groups)} images.")
+    if alone:
+        more = f" and {len(alone) - 10} more" if len(alone) > 10 else ""
+        lines.append(f"Without a partner: {', '.join(alone[:10])}{more}.")
+    if summary.models is not None:
+        sizes = ", ".join(map(str, summary.models))
+        lines.append(f"Models: {sizes} images." if sizes else "The mapper found no model.")
     return "\n".join(lines)

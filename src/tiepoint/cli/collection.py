@@ -1,0 +1,127 @@
+"""`tiepoint batch` and `tiepoint localize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tiepoint import InputError
+from tiepoint.cli.options import option
+
+Workers = Annotated[int | None, option("N", "Local processes; by default one a core.")]
+Preset = Annotated[str, option("NAME", "fast, default or best, for the hard pairs.")]
+Weights = Annotated[Path | None, option("DIR", "A folder written by `tiepoint train`.")]
+Seed = Annotated[int, option("N", "Seed of the random sampling.")]
+
+
+def batch(
+    images: Annotated[Path, typer.Argument(metavar="DIR", help="Pictures, in any subfolders.")],
+    out: Annotated[Path, option("OUT", "A folder for database.db and the rest.", "--out", "-o")],
+    pairs: Annotated[
+        str, option("HOW", "auto, all, sequential, gps, retrieval, or a file of pairs.")
+    ] = "auto",
+    neighbours: Annotated[int, option("N", "How many others each image is paired with.")] = 20,
+    masks: Annotated[
+        Path | None, option("DIR", "Holds a/b.jpg.png for a/b.jpg; zero means ignore.")
+    ] = None,
+    cameras: Annotated[str, option("HOW", "auto (shared as EXIF says), one, or each.")] = "auto",
+    reconstruct: Annotated[
+        bool, typer.Option("--reconstruct", help="Run COLMAP's mapper into OUT/sparse.")
+    ] = False,
+    workers: Workers = None,
+    scheduler: Annotated[str | None, option("ADDRESS", "Use a Dask cluster's workers.")] = None,
+    preset: Preset = "default",
+    method: Annotated[str | None, option("NAME", "Matchers to use instead, such as sift.")] = None,
+    weights: Weights = None,
+    seed: Seed = 0,
+    json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+) -> None:
+    """Match a folder of photos for COLMAP and hloc. Run it again to resume."""
+    import tiepoint
+    from tiepoint.cli.notice import compile_notice, progress_bars
+    from tiepoint.viz.summary import summarize_batch
+
+    with compile_notice(), progress_bars() as progress:
+        summary = tiepoint.batch(
+            images,
+            out,
+            pairs=pairs,
+            neighbours=neighbours,
+            masks=masks,
+            cameras=cameras,
+            reconstruct=reconstruct,
+            workers=workers,
+            scheduler=scheduler,
+            preset=preset,
+            method=method,
+            weights=weights,
+            seed=seed,
+            progress=progress,
+        )
+    for cause in summary.skipped.values():
+        typer.echo(f"tiepoint: skipped: {cause}", err=True)
+    print(summary.to_json() if json else summarize_batch(summary))
+    raise typer.Exit(0 if summary and summary.models != [] else 1)
+
+
+def localize(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A COLMAP model's folder.")],
+    images: Annotated[Path, typer.Argument(metavar="IMAGES", help="The folder of its images.")],
+    queries: Annotated[list[Path], typer.Argument(metavar="QUERY...", help="The photos to place.")],
+    out: Annotated[
+        Path | None, option("FILE", "Write the poses to a .txt file.", "--out", "-o")
+    ] = None,
+    intrinsics: Annotated[
+        Path | None, option("FILE", "Lines of: name MODEL width height parameters.")
+    ] = None,
+    truth: Annotated[Path | None, option("FILE", "True poses, to score against.")] = None,
+    neighbours: Annotated[int, option("N", "How many of the model's images to match with.")] = 10,
+    cache: Annotated[
+        Path | None, option("DIR", "Keeps features for later runs, as OUT/store does.")
+    ] = None,
+    workers: Workers = None,
+    preset: Preset = "default",
+    weights: Weights = None,
+    seed: Seed = 0,
+) -> None:
+    """Find photos' poses in a COLMAP model, as lines of: name qw qx qy qz tx ty tz."""
+    import tiepoint
+    from tiepoint.cli.notice import compile_notice, progress_bars
+    from tiepoint.collection.poses import THRESHOLDS, read_poses, shares_within
+    from tiepoint.core.atomic import atomic_path, check_target
+
+    names = [query.name for query in queries]
+    if len(set(names)) < len(names):
+        raise InputError("two queries have one file name, which the results could not tell apart")
+    if out:
+        check_target(
+            out, (".txt",), [intrinsics, truth, *model.glob("*.txt"), *model.glob("0/*.txt")]
+        )
+    true = read_poses(truth, names) if truth else None
+    with compile_notice(), progress_bars() as progress:
+        poses = tiepoint.localize(
+            model,
+            images,
+            queries,
+            intrinsics=intrinsics,
+            neighbours=neighbours,
+            cache=cache,
+            workers=workers,
+            preset=preset,
+            weights=weights,
+            seed=seed,
+            progress=progress,
+        )
+    text = "".join(f"{pose.line()}\n" for pose in poses if pose)
+    if out:
+        with atomic_path(out) as partial:
+            partial.write_text(text, "utf-8")
+    else:
+        print(text, end="")
+    for pose in poses:
+        if not pose:
+            typer.echo(f"tiepoint: {pose.name} is not placed: {pose.reason}", err=True)
+    if true:
+        for (metres, degrees), share in zip(THRESHOLDS, shares_within(poses, true), strict=True):
+            typer.echo(f"Within {metres} m and {degrees} degrees: {share:.1%}", err=not out)
+    raise typer.Exit(0 if all(poses) else 1)

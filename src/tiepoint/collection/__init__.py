@@ -1,0 +1,1 @@
+"""Many images: pairs, a resumable store, shared keypoints, COLMAP, and localisation."""

@@ -1,0 +1,91 @@
+"""Where tasks run: in this process, in local ones, or on a Dask cluster."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tiepoint.collection.tasks import recent
+from tiepoint.core.errors import InputError, check_count
+from tiepoint.core.extras import require
+from tiepoint.core.threads import thread_count
+
+CLUSTER_BACKLOG = 1000
+CONNECT_SECONDS = 10
+IDLE_SECONDS = 20  # after which a worker ends, even if this process was killed
+_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+
+
+@dataclass(frozen=True)
+class Workers:
+    """An `executor`, or None for this process, that is given up to `backlog` tasks at a time."""
+
+    executor: Executor | None
+    backlog: int = 0
+
+    def run(self, task: Callable[..., Any], calls: Iterable[tuple]) -> Iterator[tuple[tuple, Any]]:
+        """Each of the argument lists `calls` with its result, in any order."""
+        if self.executor is None:
+            yield from ((arguments, task(*arguments)) for arguments in calls)
+            return
+        pending: dict = {}
+
+        def finished() -> Iterator[tuple[tuple, Any]]:
+            for future in wait(pending, return_when=FIRST_COMPLETED).done:
+                yield pending.pop(future), future.result()
+
+        for arguments in calls:
+            pending[self.executor.submit(task, *arguments)] = arguments
+            if len(pending) >= self.backlog:
+                yield from finished()
+        while pending:
+            yield from finished()
+
+
+@contextmanager
+def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
+    """`count` local workers, by default one a core; or those of the Dask `scheduler`."""
+    count = thread_count() if count is None else check_count("workers", count, 1)
+    if scheduler is not None:
+        with _cluster(scheduler) as executor:
+            yield Workers(executor, CLUSTER_BACKLOG)
+    elif count == 1:
+        try:
+            yield Workers(None)
+        finally:
+            recent.images.clear()
+    else:
+        # Unlike the standard pool, it needs no `__main__` guard and can send any function.
+        from loky import ProcessPoolExecutor
+
+        threads = dict.fromkeys(_ONE_THREAD, "1")
+        pool = ProcessPoolExecutor(
+            min(count, 4 * (os.cpu_count() or 1)), timeout=IDLE_SECONDS, env=threads
+        )
+        try:
+            yield Workers(pool, 4 * count)
+        except BrokenExecutor as error:
+            cause = "a worker died, perhaps for lack of memory"
+            raise InputError(f"{cause}: run again to go on, with fewer workers") from error
+        finally:
+            pool.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _cluster(scheduler: str) -> Iterator[Executor]:
+    require("cluster")
+    from distributed import Client, KilledWorker
+
+    try:
+        client = Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach the scheduler {scheduler}: {error}") from error
+    with client:
+        try:
+            yield client.get_executor(pure=False)
+        except KilledWorker as error:
+            raise InputError(
+                "one task killed several workers, perhaps for lack of memory"
+            ) from error

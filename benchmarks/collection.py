@@ -68,10 +68,11 @@ for folder in arguments.sets:
                 pycolmap.match_exhaustive(out / "database.db")
             seconds = time.perf_counter() - start
             sizes = reconstruct(out, images, 0, lambda: None)
-            line = f"{folder.name}, {method}: {seconds:.1f} s, then {time.perf_counter() - start - seconds:.0f} s to map {sizes} images"
+            line = f"{folder.name}, {method}: {seconds:.1f} s, images {sizes}"
             if sizes:
                 model = pycolmap.Reconstruction(out / "sparse" / "0")
-                line += f", {model.num_points3D()} points, track length {model.compute_mean_track_length():.1f}"
+                line += f", {model.num_points3D()} points"
+                line += f", track length {model.compute_mean_track_length():.1f}"
                 line += f", {model.compute_mean_reprojection_error():.2f} px"
                 line += f", median pose error {np.median(list(pose_errors(model, rows))):.2f}°"
             print(line, flush=True)

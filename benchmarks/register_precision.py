@@ -61,7 +61,6 @@ for picture in pictures:
                     error = np.inf
                 errors.setdefault(f"{name}, {method.__name__}", []).append(error)
 for name, values in errors.items():
+    failed = f"{np.sum(np.greater(values, 1))} of {len(values)} failed"
     by_picture = np.median(np.reshape(values, (len(pictures), -1)), axis=1).round(3)
-    print(
-        f"{name}: median {np.median(values):.3f} px, {np.sum(np.greater(values, 1))} of {len(values)} failed; by picture {by_picture}"
-    )
+    print(f"{name}: median {np.median(values):.3f} px, {failed}; by picture {by_picture}")

@@ -71,7 +71,7 @@ def moved(bands, H, fill):
 
 @pytest.fixture
 def pair(tmp_path):
-    """Two uint16 GeoTIFFs whose georeferencing agrees, though the second one's content is turned."""
+    """Two uint16 GeoTIFFs whose georeferencing agrees, though the second's content is turned."""
     bands = picture("left").transpose(2, 0, 1).astype("u2") * 3 + 7000
     moving = save(tmp_path / "moving.tif", moved(bands, MAPS["similarity"], 1), nodata=1, **UTM)
     with rasterio.open(moving, "r+") as file:

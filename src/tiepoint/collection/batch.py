@@ -129,7 +129,12 @@ def batch(
             sizes, graph.pairs[matched], lambda n: graph.record(matched[n])["table"], out
         ) as shared:
             export.write_database(
-                out / "database.db", usable, facts, shared, map(graph.record, matched), cameras
+                out / "database.db",
+                usable,
+                facts,
+                shared,
+                map(graph.record, matched.tolist()),
+                cameras,
             )
             export.write_hloc(out, usable, facts, shared)
         export.write_table(out / "pairs.csv", map(graph.row, range(len(chosen))))

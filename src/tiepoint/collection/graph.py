@@ -93,7 +93,9 @@ class Graph:
         labels = components(len(self.photos), self.pairs[good])
         partners = np.bincount(self.pairs[good].ravel(), minlength=len(labels))
         wanted: set[int] = set()
-        for image in np.flatnonzero((labels != np.bincount(labels).argmax()) | (partners < 2)):
+        for image in np.flatnonzero(
+            (labels != np.bincount(labels).argmax()) | (partners < 2)
+        ).tolist():
             failed = np.flatnonzero(~good & (self.pairs == image).any(1))
             others = self.pairs[failed].sum(1) - image
             useful = (labels[others] != labels[image]) | (partners[image] < 2)

@@ -150,7 +150,7 @@ def _claim(points: np.ndarray, bands: np.ndarray, radius: float, order: np.ndarr
 def _pull(
     points: np.ndarray, ends: np.ndarray, rows: np.ndarray, tolerance: float, sums: np.ndarray
 ) -> None:
-    """Add to each keypoint's `sums` the weighted step that each match asks of it, and the weight."""
+    """Add to each keypoint's `sums` the weighted step that each match asks, and the weight."""
     for n in range(len(ends)):
         i, j, row = ends[n, 0], ends[n, 1], rows[n]
         a, b, c, d, variance = row[4], row[5], row[6], row[7], row[8] ** 2 + 0.04

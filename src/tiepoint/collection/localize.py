@@ -64,7 +64,7 @@ def localize(
         neighbours: How many of the model's images each query is matched with.
         cache: A folder that keeps the images' features for later calls, such as a batch's store.
 
-    The other options are those of `batch`. A query that is not placed has a `Pose` that is not `ok`.
+    The other options are those of `batch`. An unplaced query's `Pose` is not `ok`.
     """
     require("sfm")
     from tiepoint.collection.export import to_colmap
@@ -180,10 +180,8 @@ def _solve(
 
     guess = colmap_camera(facts)
     if camera is not None and (camera.width, camera.height) != (guess.width, guess.height):
-        return Pose(
-            name,
-            f"its intrinsics are for {camera.width}×{camera.height} pixels, but it is {guess.width}×{guess.height}",
-        )
+        sizes = [f"{c.width}×{c.height}" for c in (camera, guess)]
+        return Pose(name, f"its intrinsics are for {sizes[0]} pixels, but it is {sizes[1]}")
     if len(points) < MIN_INLIERS:
         return Pose(name, "it matches too little of the model")
     known, camera = camera is not None, camera or guess
@@ -205,7 +203,8 @@ def _solve(
             "height": 0,
             "params": [focal * factor, 0, 0],
         }
-        return *poselib.estimate_absolute_pose(rays * focal, places, ideal, options), factor
+        pose, info = poselib.estimate_absolute_pose(rays * focal, places, ideal, options)
+        return pose, info, factor
 
     factors = [1.0] if known or facts["focal"] else FOCAL_GUESSES
     pose, info, factor = max(map(solve, factors), key=lambda found: found[1]["num_inliers"])

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,13 +27,13 @@ def choose_pairs(
         return distinct(
             (i, j) for k, i in enumerate(order) for j in order[k + 1 : k + 1 + neighbours]
         )
-    found: list[tuple[int, int]] = []
+    found: list[tuple[Any, Any]] = []
     unplaced = np.arange(count)
     if mode == "gps":
         placed = np.flatnonzero([photo["position"] is not None for photo in facts])
         if len(placed) < 2:
             raise InputError("fewer than two of the images have a GPS position in their EXIF tags")
-        latitude, longitude = np.radians([facts[i]["position"] for i in placed]).T
+        latitude, longitude = np.radians([facts[i]["position"] for i in placed.tolist()]).T
         ring = np.cos(latitude)
         places = np.column_stack(
             [ring * np.cos(longitude), ring * np.sin(longitude), np.sin(latitude)]

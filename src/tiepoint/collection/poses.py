@@ -45,7 +45,7 @@ class Pose:
         return " ".join([self.name, *map(repr, [*pose.q.tolist(), *pose.t.tolist()])])
 
     def error(self, truth: "Pose") -> tuple[float, float]:
-        """The distance between the cameras, and the degrees between them; infinite without a pose."""
+        """The distance and the degrees between the cameras; infinite without a pose."""
         if self.R is None or truth.R is None:
             return np.inf, np.inf
         distance = np.linalg.norm(self.R.T @ self.t - truth.R.T @ truth.t)

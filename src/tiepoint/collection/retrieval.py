@@ -1,44 +1,48 @@
 """One vector an image, to find the images that show the same things (VLAD, Jégou et al., 2010)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
 
-CELLS = 64  # each in four turned copies
-KEYPOINTS = 2500
-BLOCK = 256
+CELLS = 384
+KEYPOINTS = 2500  # of each view
+BURSTS = 0.6  # a cell is divided by this power of its length, so repeated texture counts less
+BLOCK = 128
 
 
 @cache
 def _centres(length: int) -> np.ndarray:
-    """(4, CELLS, length). Our descriptors fill the sphere evenly, so random centres will do."""
-    centres = np.random.default_rng(0).choice(np.float32([-1, 1]), (CELLS, length))
-    return np.stack([np.roll(centres, turn * length // 4, 1) for turn in range(4)])
+    """(CELLS, length). Our descriptors fill the sphere evenly, so random centres will do."""
+    return np.random.default_rng(0).choice([-1, 1], (CELLS, length)).astype(np.float32)
 
 
-def signature(descriptors: np.ndarray) -> np.ndarray:
-    """(4, CELLS, D) int8, from (N, D) descriptors of the network."""
-    descriptors, centres = descriptors[:KEYPOINTS], _centres(descriptors.shape[1])
-    flat = centres.reshape(4 * CELLS, -1)
-    sums = np.zeros(flat.shape)
-    np.add.at(sums, (descriptors @ flat.T).argmax(1), descriptors)
-    sums -= flat * (sums * flat).mean(1, keepdims=True)  # what the cell alone already says
-    sums /= np.linalg.norm(sums, axis=1, keepdims=True) + 1e-9
-    return np.rint(200 * sums).clip(-127, 127).astype(np.int8).reshape(centres.shape)
+def signature(views: Sequence[np.ndarray]) -> np.ndarray:
+    """(CELLS × D,) int8, from the network's (N, D) descriptors of the views at 0° and 45°.
+
+    Each descriptor is taken at the quarter turn that suits a cell best, so rotation does not matter.
+    """
+    descriptors = np.vstack([view[:KEYPOINTS] for view in views])
+    count, length = descriptors.shape
+    centres = _centres(length)
+    turned = np.stack([np.roll(descriptors, k * length // 4, 1) for k in range(4)], axis=1)
+    likeness = (turned.reshape(-1, length) @ centres.T).reshape(count, 4 * CELLS)
+    turns, cells = np.divmod(likeness.argmax(1), CELLS)
+    sums = np.zeros_like(centres)
+    np.add.at(sums, cells, turned[np.arange(count), turns])
+    sums -= centres * (sums * centres).mean(1, keepdims=True)  # what the cell alone already says
+    sums /= (np.linalg.norm(sums, axis=1, keepdims=True) + 1e-6) ** BURSTS
+    return np.rint(15 * sums / (sums.std() + 1e-6)).clip(-127, 127).astype(np.int8).ravel()
 
 
 def similarities(queries: np.ndarray, known: np.ndarray) -> Iterator[np.ndarray]:
-    """For each of the `queries`, its (N,) likeness to the `known` signatures at its best turn."""
+    """For each of the signatures `queries`, its (N,) cosines to the `known` ones."""
     usual = known.mean(0, dtype=np.float32) * (len(known) > 8)
 
-    def centred(block: np.ndarray) -> np.ndarray:
-        rows = (block - usual).reshape(len(block), -1)
-        return rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-6)
+    def centred(signatures: np.ndarray, start: int) -> np.ndarray:
+        rows = signatures[start : start + BLOCK] - usual
+        return rows / (np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None] + 1e-6)
 
-    group = known.shape[3] // 4
     for start in range(0, len(queries), BLOCK):
-        block = queries[start : start + BLOCK]
-        turned = np.concatenate([centred(np.roll(block, (k, k * group), (1, 3))) for k in range(4)])
-        products = [turned @ centred(known[i : i + BLOCK]).T for i in range(0, len(known), BLOCK)]
-        yield from np.hstack(products).reshape(4, len(block), -1).max(0)
+        block = centred(queries, start)
+        yield from np.hstack([block @ centred(known, i).T for i in range(0, len(known), BLOCK)])

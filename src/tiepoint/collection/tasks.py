@@ -76,7 +76,7 @@ class Job:
 
     def first_views(self, image: Prepared) -> list[tuple[Matcher, Shot]]:
         """What a glance needs of every image."""
-        views = []
+        views: list[tuple[Matcher, Shot]] = []
         for matcher in resolve(self.method or "net", self.weights):
             if isinstance(matcher, KeypointMatcher):
                 shots = [first_shot(image, matcher), standard_shot(image, 1, 45)]
@@ -92,7 +92,8 @@ def describe_photo(job: Job, photo: Photo) -> str | None:
     except InputError as error:
         return str(error)
     [network] = resolve("net", job.weights)
-    if not (shot := first_shot(image, network)).renderable:
+    shots = [standard_shot(image, 1, degrees) for degrees in (0, 45)]
+    if not shots[0].renderable:
         return f"{photo.name!r} is too small, too narrow, or all masked"
     camera = image.image.camera
     facts = {
@@ -101,9 +102,9 @@ def describe_photo(job: Job, photo: Photo) -> str | None:
         "focal": camera and camera.fx,
         "maker": " ".join(str(exif.get(tag, "")) for tag in _EXIF_CAMERA),
         "position": gps_position(exif),
-        "signature": signature(shot.describe(network).descriptors),
+        "signature": signature([s.describe(network).descriptors for s in shots if s.renderable]),
     }
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for i, (matcher, view) in enumerate(job.first_views(image)):
         features = view.describe(matcher)
         features = replace(features, descriptors=features.descriptors.astype(np.int16))

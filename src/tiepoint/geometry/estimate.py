@@ -143,7 +143,7 @@ def _explains(plane: Fit[Planar], fits: list[Fit], tight: Matches, problem: Prob
     chance = 2.0  # an epipole can always be put where two more matches fit
     if problem.model == "auto" and not isinstance(fits[0].model, Essential):
         share, on_plane = AUTO_PLANAR_SHARE, plane.inliers
-        # Parallax runs along the epipolar lines. Mere scatter fits as often when turned across them.
+        # Parallax runs along the epipolar lines. Scatter fits as often when turned across them.
         flat = transform(plane.model.matrix, tight.points0)
         across = replace(tight, points1=flat + (tight.points1 - flat) @ turn(np.pi / 2))
         chance += 1.5 * (~on_plane & (fits[0].model.errors(across) < INLIER_SIGMAS)).sum()

@@ -56,7 +56,7 @@ def _camera(exif: Exif, width: int, height: int) -> Camera | None:
 
 def orientation_of(exif: Exif) -> int:
     """1 to 8; a missing or meaningless tag is 1, for as stored."""
-    tag = exif.get(Base.Orientation)
+    tag = exif.get(Base.Orientation, 1)
     return int(tag) if tag in range(1, 9) else 1
 
 

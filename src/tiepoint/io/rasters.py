@@ -56,7 +56,7 @@ def read_raster(path: Path, driver: str, band: int | None, page: int | None) -> 
 def read_bands(
     dataset: Any, band: int | None, window: Any = None, shape: tuple[int, int] | None = None
 ) -> Decoded:
-    """The bands to match on, within a rasterio `window`, averaged down to (rows, columns) `shape`."""
+    """The bands to match on, in a rasterio `window`, averaged down to `shape` (rows, columns)."""
     roles = list(dataset.colorinterp)
     if all(colour in roles for colour in _RGB):
         usual = [roles.index(colour) for colour in _RGB]

@@ -105,7 +105,7 @@ def _fill(grey: np.ndarray, valid: np.ndarray) -> np.ndarray:
     share, total = (
         cv2.resize(a, half, interpolation=cv2.INTER_AREA) for a in (valid, grey & valid)
     )
-    coarse = _fill(cv2.divide(total, share, scale=255), cv2.compare(share, 32, cv2.CMP_GT))
+    coarse = _fill(cv2.divide(total, share, scale=255), (share > 32) * np.uint8(255))
     return cv2.copyTo(grey, valid, cv2.resize(coarse, grey.shape[::-1]))
 
 

@@ -78,7 +78,7 @@ def _validated(fit: Fitter, matches: Matches) -> Choice | None:
             residuals[held] = matches.points1[held] - warp(matches.points0[held])
             errors[held] = warp.errors(matches[held])
     warp = fit(matches)
-    return warp and Choice(warp, residuals, errors)
+    return Choice(warp, residuals, errors) if warp else None
 
 
 def _fitters(

@@ -2,36 +2,29 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
-import cv2
 import numpy as np
 
 from tiepoint.core.atomic import check_target
 from tiepoint.core.errors import InputError, check_choice, check_count
-from tiepoint.core.features import Matches
 from tiepoint.core.threads import parallel_map
-from tiepoint.core.transforms import corners, inverses, scales, transform
-from tiepoint.geometry.estimate import MIN_MATCHES, Problem
-from tiepoint.geometry.polish import INLIER_SIGMAS
+from tiepoint.core.transforms import corners, scales, transform
+from tiepoint.geometry.estimate import Problem
 from tiepoint.pipeline.conclude import conclude
 from tiepoint.pipeline.match import plan_search
 from tiepoint.pipeline.prepare import Prepared, prepare
 from tiepoint.pipeline.search import Search
-from tiepoint.registration.choose import MIN_SPAN, Choice, choose_warp
 from tiepoint.registration.grid import georeferenced_guess
 from tiepoint.registration.raster import open_raster
 from tiepoint.registration.result import OUTPUTS, Progress, Registration, check_resampling, map_of
-from tiepoint.registration.tiles import overlap_points, patch_radius, tile_matches
+from tiepoint.registration.settle import Rough, settle
 from tiepoint.registration.warp import MODELS
 from tiepoint.registration.windows import Cutout, Source
 from tiepoint.registration.write import SUFFIXES, check_format
 
 OVERVIEW_AREA = 2_500_000
 GUESS_MARGIN = 0.3  # of the overlap's side: how far the georeferencing may be off and still help
-MAX_PASSES = 3
-COVERAGE_CELLS = 10  # a side
 
 Plan = Callable[[Prepared, Prepared, Problem], Iterator[Search]]
 
@@ -118,7 +111,7 @@ def _overviews(fixed: Source, moving: Source) -> Iterator[tuple[Cutout, Cutout, 
             views = (fixed, region), (moving, transform(guess, region))
             first, second = parallel_map(lambda v: v[0].overview(OVERVIEW_AREA, v[1]), views)
             if first and second:
-                # Undo what the search would not find: a mirrored grid, or pixels that are not square.
+                # Undo what the search would not find: a mirrored grid, or oblong pixels.
                 linear = np.linalg.inv(guess[:2, :2])
                 if np.linalg.det(linear) < 0 or np.linalg.cond(linear) > 1.1:
                     second = second.straightened(linear / scales(linear @ second.to_raster[:2, :2]))
@@ -143,97 +136,12 @@ def _find(
             continue
         matches = search.matches[search.inliers(search.matches)]
         matches = search.problem.ideal(matches).carried(cut0.to_raster, cut1.to_raster)
-        pixel = float(scales(cut1.to_raster[:2, :2]))
         if np.linalg.cond(base[:2, :2]) < 1.01 and np.linalg.det(base) > 0:
             # Only a claimed scale that is true may go without saying.
             claimed = float(scales(base[:2, :2]) / np.median(scales(matches.affines)))
             base = base if abs(claimed - 1) < 0.1 else np.eye(3)
-        if settled := _settle(
-            fixed,
-            moving,
-            matches,
-            models,
-            base,
-            pixel,
-            search.first is not first,
-            patch_radius(max(first.grain, second.grain)),
-            seed,
-        ):
-            return _judged(found, *settled)
-        found = replace(
-            found, reason=f"the images overlap, but no {' or '.join(models)} model fits"
-        )
-    return found
-
-
-def _settle(
-    fixed: Source,
-    moving: Source,
-    matches: Matches,
-    models: Sequence[str],
-    base: np.ndarray,
-    pixel: float,
-    negative: bool,
-    radius: int,
-    seed: int,
-) -> tuple[Choice, Matches, np.ndarray] | None:
-    """Fit the overviews' matches, whose pixels are `pixel` moving ones, and then the tiles'."""
-    reach = 1.5 * radius * max(1, 1 / float(np.median(scales(matches.affines))))
-    guide = choose_warp(
-        matches, reach * pixel, ("similarity", "homography", "local"), base, fixed.size, seed
-    )
-    if guide is None:
-        return None
-    overlap = overlap_points(guide.warp, moving.size, matches.points0)
-    span = _hull_area(matches.points0) / (_hull_area(overlap) + 1)
-    choice = None
-    for _ in range(MAX_PASSES):
-        doubt = max(
-            float(np.quantile(np.nan_to_num(np.hypot(*guide.residuals.T)), 0.75)), pixel / 4
-        )
-        tiled = tile_matches(fixed, moving, guide.warp, overlap, doubt, negative, radius)
-        # Between two kinds of sensor few patches align, and the network's matches are the better.
-        plenty = len(tiled) > 4 * MIN_MATCHES and np.median(tiled.correlations) > 0.8
-        used = tiled if plenty else Matches.join([matches, tiled])
-        span = max(span, _hull_area(used.points0) / (_hull_area(overlap) + 1))
-        held = [name for name in models if len(models) == 1 or span >= MIN_SPAN.get(name, 0)]
-        if (choice := choose_warp(used, reach, held, base, fixed.size, seed)) is None:
-            return None
-        change = np.nan_to_num(np.hypot(*(choice.warp(overlap) - guide.warp(overlap)).T))
-        if choice.warp.model != "local" or np.quantile(change, 0.9) < 0.5:
+        pixel, grain = float(scales(cut1.to_raster[:2, :2])), max(first.grain, second.grain)
+        rough = Rough(matches, base, pixel, grain, negative=search.first is not first)
+        if found := settle(found, fixed, moving, rough, models, seed):
             break
-        guide, pixel = choice, 1
-    # A model that was asked for, and cannot do it, must not pass for a registration.
-    misses = np.hypot(*(choice.warp(matches.points0) - matches.points1).T)
-    tolerance = 0.02 * np.hypot(*np.ptp(matches.points1, axis=0)) + 3 * np.median(matches.sigmas)
-    return (choice, used, overlap) if (misses < tolerance).mean() > 0.5 else None
-
-
-def _hull_area(points: np.ndarray) -> float:
-    return cv2.contourArea(cv2.convexHull(points.astype(np.float32)))
-
-
-def _judged(
-    found: Registration, choice: Choice, matches: Matches, overlap: np.ndarray
-) -> Registration:
-    fits = choice.errors < INLIER_SIGMAS * max(1, float(np.median(choice.errors)))
-    # A patch on a bare edge helps the fit, but it is not a point.
-    located = matches.sigmas <= 3 * np.median(matches.sigmas)
-    kept = fits & located
-    if kept.sum() < MIN_MATCHES:
-        return replace(found, reason="the images overlap, but too few tie points agree")
-    points0 = matches.points0[kept]
-    residuals = (inverses(choice.warp.slopes(points0)) @ choice.residuals[kept, :, None])[..., 0]
-    low, side = overlap.min(0), (np.ptp(overlap, axis=0) + 1) / COVERAGE_CELLS
-    wanted, held = (np.unique(np.floor((p - low) / side) @ [1, 1j]) for p in (overlap, points0))
-    return replace(
-        found,
-        ok=True,
-        reason=f"the model {choice.warp.model} fits the tie points",
-        warp=choice.warp,
-        points0=points0,
-        points1=matches.points1[kept],
-        residuals=residuals,
-        coverage=float(np.isin(wanted, held).mean()),
-        rejected=int((located & ~fits).sum()),
-    )
+    return found

@@ -139,7 +139,7 @@ class Registration:
         force: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        """Write an image of the moving image's size to `out`. The options are those of `register`."""
+        """Write an image of the moving image's size to `out`. Options are as in `register`."""
         check_choice("write", write, OUTPUTS)
         check_target(out, SUFFIXES, [image], force)
         with open_raster(image, "moving image", page) as raster:

@@ -102,7 +102,7 @@ def related_outcomes(pictures: Pictures, rng: np.random.Generator) -> Iterator[O
 
 
 def _repetitive(pictures: Pictures, rng: np.random.Generator) -> np.ndarray:
-    """A photo under copies of one motif, which give false matches that look as good as true ones."""
+    """A photo under copies of one motif, whose false matches look as good as true ones."""
     photo, other = (pictures.photos[int(i)] for i in rng.integers(len(pictures.photos), size=2))
     side, turned = int(rng.integers(40, 130)), rng.random() < 0.5
     motif = crop(other, rng, side)
@@ -112,7 +112,9 @@ def _repetitive(pictures: Pictures, rng: np.random.Generator) -> np.ndarray:
         dy, dx = rng.integers(12, size=2) * turned
         window = canvas[y + dy : y + dy + side, x + dx : x + dx + side]
         if rng.random() < 0.85:
-            window[:] = trace * window + (1 - trace) * np.rot90(motif, rng.integers(4) * turned)
+            window[:] = trace * window + (1 - trace) * np.rot90(
+                motif, int(rng.integers(4)) * turned
+            )
     return (canvas * 255).astype(np.uint8)
 
 

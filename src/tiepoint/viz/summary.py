@@ -49,8 +49,9 @@ def summarize_registration(found: "Registration") -> str:
     residual = f"{found.rmse_px:.2f} px"
     if found.rmse_map is not None:
         residual += f", or {found.rmse_map:.3g} {found.fixed.units or 'map units'}"
+    counts = f"{len(found.points0)} tie points, {found.rejected} rejected"
     lines = [
-        f"Registered: model {found.model}, {len(found.points0)} tie points, {found.rejected} rejected",
+        f"Registered: model {found.model}, {counts}",
         f"Held-out points miss by {residual} (root mean square).",
         f"The points cover {found.coverage:.0%} of the overlap.",
     ]

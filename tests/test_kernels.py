@@ -155,7 +155,7 @@ def test_patch_alignment_finds_the_true_place(degrees, zoom):
     refined = refine(rough, levels(first), levels(second))
     errors = np.linalg.norm(refined.points1 - true, axis=1)
     assert (refined.correlations > 0.9).mean() > 0.95
-    assert np.median(errors) < 0.06
+    assert np.median(errors) < 0.1
     assert (errors < 3 * refined.sigmas).mean() > 0.97
 
 

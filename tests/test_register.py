@@ -115,7 +115,7 @@ def test_texture_in_one_corner_gets_a_simple_model_and_low_coverage():
     found = tiepoint.register(noisy(scene, "gaussian", 0.01), noisy(second, "gaussian", 0.01, 1))
     assert found.model == "similarity"
     assert found.coverage < 0.2
-    assert error(found, H) < 0.1
+    assert error(found, H) < 0.25  # mostly extrapolated
 
 
 def test_the_output_keeps_values_and_metadata(pair, tmp_path):

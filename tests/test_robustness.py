@@ -118,3 +118,17 @@ def test_a_fixed_camera_is_accepted():
     first, second = (noisy(grey("left"), "gaussian", 0.01, seed) for seed in (0, 1))
     second[150:350, 100:300] = grey("astronaut")[:200, 100:300]
     assert transfer_error(tiepoint.match(stamped(first), stamped(second)), np.eye(3)) < 0.1
+
+
+def test_a_logo_in_opposite_corners_is_no_match():
+    first, second = grey("left").copy(), grey("astronaut").copy()
+    first[20:120, 20:120] = second[390:490, 380:480] = resized(grey("camera"), (100, 100))[0]
+    assert not tiepoint.match(first, second)
+
+
+def test_gaps_in_the_clouds_are_a_match():
+    H, clear = about_centre(grey("left"), 5, shift=(20, 9)), np.zeros((500, 741), np.uint8)
+    for centre in ((130, 130), (600, 150), (380, 370)):
+        cv2.circle(clear, centre, 75, 1, -1)
+    cloudy = np.where(clear, warped(grey("left"), H), resized(grey("hubble"), (741, 500))[0])
+    assert transfer_error(tiepoint.match(grey("left"), cloudy), H) < 0.2

@@ -20,7 +20,7 @@ def _centres(length: int) -> np.ndarray:
 def signature(views: Sequence[np.ndarray]) -> np.ndarray:
     """(CELLS × D,) int8, from the network's (N, D) descriptors of the views at 0° and 45°.
 
-    Each descriptor is taken at the quarter turn that suits a cell best, so rotation does not matter.
+    Each descriptor is taken at the quarter turn that suits a cell best, so rotation cancels.
     """
     descriptors = np.vstack([view[:KEYPOINTS] for view in views])
     count, length = descriptors.shape

@@ -102,15 +102,22 @@ def finer(search: Search, matcher: Matcher) -> None:
 
 def negative(search: Search, matcher: Matcher) -> None:
     """Reversed contrast, as between some bands and stains. If that fits, the search goes on so."""
-    if search.verdict.related < 0.9:
-        rival = Search(search.first.negative(), search.second, search.problem, search.filter)
+    if (aligned := search.verdict.evidence.aligned_places) < 30:
+        rival = Search(
+            search.first.negative(),
+            search.second,
+            search.problem,
+            search.filter,
+            overlay=search.overlay,
+        )
         if matcher.invariant:
             upright(rival, matcher)
         else:
             first = standard_shot(rival.first)
             views = [(first, standard_shot(rival.second, 1, degrees)) for degrees in (0, 45)]
             _best_of(rival, matcher, views, PROBE_KEYPOINTS)
-        if rival.verdict.related > max(search.verdict.related, 0.9):
+        # The network matches either way, but patches align only under the true contrast.
+        if rival.verdict.related > 0.9 and rival.verdict.evidence.aligned_places > 2 * aligned + 8:
             vars(search).update(vars(rival))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from tiepoint.core.features import Matches
 from tiepoint.core.transforms import transform
+from tiepoint.geometry.verdict import Evidence
 from tiepoint.pipeline.prepare import Prepared
 from tiepoint.pipeline.shots import overall_map
 
@@ -16,7 +17,7 @@ CELL_PX = 12
 MIN_DETAIL = 2.0  # grey levels
 MIN_MATCHES = 5
 STILL_SHARE = 0.3  # of the middle of the picture: more than any watermark covers
-GRAPHIC_SHARE = 0.25
+GRAPHIC_COVERAGE, GRAPHIC_SPREAD = 0.55, 0.08
 EXACT_CORRELATION = 0.9
 
 
@@ -123,10 +124,11 @@ def coverage(inliers: Matches, first: Prepared, second: Prepared) -> float:
     return float(max(shares))
 
 
-def is_graphic(inliers: Matches, covered: float) -> bool:
-    """Whether the inliers are one exact, flat copy, around which the pictures disagree."""
+def is_graphic(inliers: Matches, evidence: Evidence) -> bool:
+    """Whether the inliers are one small, exact, flat copy, around which the pictures disagree."""
     aligned = inliers[inliers.correlations > 0]
-    if covered > GRAPHIC_SHARE or len(aligned) < MIN_MATCHES:
+    small = evidence.coverage < GRAPHIC_COVERAGE and evidence.spread < GRAPHIC_SPREAD
+    if not small or len(aligned) < MIN_MATCHES:
         return False
     _, fits = cv2.estimateAffinePartial2D(aligned.points0, aligned.points1, ransacReprojThreshold=1)
     copied = aligned.correlations[np.ravel(fits) == 1]

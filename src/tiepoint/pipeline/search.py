@@ -159,12 +159,11 @@ class Search:
         self.verdict = Verdict()
         if self.geometry is not None and inliers.sum() >= MIN_MATCHES:
             covered = overlays.coverage(self.pool[inliers], self.first, self.second)
-            if overlays.is_graphic(self.pool[inliers], covered):
+            evidence = weigh(self.geometry, self.pool, inliers, self.problem, covered)
+            if overlays.is_graphic(self.pool[inliers], evidence):
                 self._set_aside(self.pool[inliers])
             else:
-                self.verdict = judge(
-                    weigh(self.geometry, self.pool, inliers, self.problem, covered)
-                )
+                self.verdict = judge(evidence)
 
     def _set_aside(self, graphic: Matches) -> None:
         """Go on without a graphic that both pictures carry."""

@@ -18,7 +18,7 @@ NAMES = ["a b.jpg", "c,d.jpg", "sub/é.jpg", "#1.jpg"]
     "text",
     [
         "a b.jpg sub/é.jpg\n#1.jpg c,d.jpg",
-        '\ufeff# pairs\r\n\r\n"a b.jpg","sub/é.jpg"\r\n"c,d.jpg",#1.jpg\r\n',
+        '\ufeff# pairs\r\n\r\n"a b.jpg","sub/é.jpg"\r\n"c,d.jpg",#1.jpg,\r\n,,',
         unicodedata.normalize("NFD", "sub\\é.jpg\t./a b.jpg \nc,d.jpg;#1.jpg\na b.jpg sub/é.jpg"),
     ],
 )

@@ -325,3 +325,13 @@ def test_radar_registers_to_optical():
     H = about_centre(bands[0], 20, 1, (17, -26))
     optical = SHARED / "files" / "geotiff_sentinel2_13band.tif"
     assert error(tiepoint.register(optical, moved(bands, H, np.nan).transpose(1, 2, 0)), H) < 2
+
+
+@pytest.mark.parametrize("suffix", [".png", ".webp", ".tif"])
+def test_transparency_is_kept_and_covers_the_margins(turned, tmp_path, suffix):
+    alpha = np.full(SCENE.shape, 255, np.uint8)
+    alpha[230:270, 350:390] = 0
+    PIL.Image.fromarray(np.dstack([picture("left"), alpha])).save(tmp_path / f"a{suffix}")
+    turned.apply(tmp_path / f"a{suffix}", tmp_path / "out.png")
+    with PIL.Image.open(tmp_path / "out.png") as out:
+        assert [out.getpixel(place)[3] for place in ((0, 0), (370, 250), (300, 250))] == [0, 0, 255]

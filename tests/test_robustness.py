@@ -120,9 +120,9 @@ def test_a_fixed_camera_is_accepted():
     assert transfer_error(tiepoint.match(stamped(first), stamped(second)), np.eye(3)) < 0.1
 
 
-def test_a_logo_in_opposite_corners_is_no_match():
+def test_a_logo_in_another_place_is_no_match():
     first, second = grey("left").copy(), grey("astronaut").copy()
-    first[20:120, 20:120] = second[390:490, 380:480] = resized(grey("camera"), (100, 100))[0]
+    first[20:120, 20:120] = second[300:400, 250:350] = resized(grey("camera"), (100, 100))[0]
     assert not tiepoint.match(first, second)
 
 

@@ -16,7 +16,7 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[tuple[str, str]]:
             raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes")
         with open(path, encoding="utf-8-sig") as file:
             for number, line in enumerate(file, 1):
-                if line := line.strip():
+                if line := line.strip().rstrip(",; \t"):  # spreadsheets pad rows with separators
                     yield f"{path}, line {number}", line
     except UnicodeDecodeError as error:
         raise InputError(f"cannot read {path}: it is not UTF-8 text") from error

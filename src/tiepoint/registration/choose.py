@@ -17,6 +17,7 @@ FIELDS = ((5, 1e-3), (10, 1e-3), (18, 3e-3))  # cells, and stiffness
 MIN_POINTS, MIN_LOCAL_POINTS = 16, 40
 SIGNIFICANCE = 3.0  # standard errors by which a freer model must win
 MIN_GAIN = 0.02  # and the share of the loss that it must remove
+NEGLIGIBLE = 1e-4  # loss a point: without noise, rounding would decide
 # The share of the overlap that the points' hull must span to hold each model.
 MIN_SPAN = {"affine": 0.05, "homography": 0.2, "local": 0.2}
 
@@ -61,7 +62,7 @@ def choose_warp(
     best = min(losses, key=np.sum)
     for (fit, _), loss in zip(trials, losses, strict=True):
         doubt = SIGNIFICANCE * np.std(loss - best) * np.sqrt(len(best))
-        if (loss - best).sum() <= max(doubt, MIN_GAIN * best.sum()):
+        if (loss - best).sum() <= max(doubt, MIN_GAIN * best.sum(), NEGLIGIBLE * len(best)):
             return _validated(fit, matches)
     return None
 

@@ -117,9 +117,12 @@ def _loaded(dataset: Any, orientation: int) -> Any:
 
 
 def _decoded(source: Any, role: str, page: int | None) -> Any:
+    transparent = False
     if isinstance(source, str | os.PathLike | PIL.Image.Image):
         decoded = decode(source, role, None, page)
         bands, valid = decoded.bands, decoded.valid
+        if valid is not None and bands.dtype == np.uint8:  # as alpha, which PNG can hold too
+            bands, valid, transparent = np.dstack([bands, valid * np.uint8(255)]), None, True
     else:
         decode(source, role, None, page)  # for its checks: it keeps only the bands to match on
         bands = np.atleast_3d(np.asarray(source))
@@ -128,7 +131,7 @@ def _decoded(source: Any, role: str, page: int | None) -> Any:
         )
     dataset, count = in_memory(bands.transpose(2, 0, 1), valid), bands.shape[2]
     roles = _RGB.copy() if count in (3, 4) else [ColorInterp.gray]
-    if count in (2, 4) and bands.dtype.kind != "c" and is_alpha(bands[..., -1]):
+    if transparent or (count in (2, 4) and bands.dtype.kind != "c" and is_alpha(bands[..., -1])):
         roles.append(ColorInterp.alpha)
     dataset.colorinterp = roles + [ColorInterp.undefined] * (count - len(roles))
     return dataset

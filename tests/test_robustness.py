@@ -17,6 +17,7 @@ from scenes import (
 
 import tiepoint
 from tiepoint.core.transforms import affine
+from tiepoint.pipeline.shots import standard_shot
 
 NOISES = [
     ("gaussian", 0.15),
@@ -132,3 +133,12 @@ def test_gaps_in_the_clouds_are_a_match():
         cv2.circle(clear, centre, 75, 1, -1)
     cloudy = np.where(clear, warped(grey("left"), H), resized(grey("hubble"), (741, 500))[0])
     assert transfer_error(tiepoint.match(grey("left"), cloudy), H) < 0.2
+
+
+def test_empty_canvas_costs_no_resolution():
+    H = about_centre(grey("left"), 45, shift=(70, 190))
+    plain, turned = (
+        standard_shot(tiepoint.extract(image)).linear[0, 0]
+        for image in (grey("left"), warped(grey("left"), H, (880, 880)))
+    )
+    assert turned == pytest.approx(plain, rel=0.1)

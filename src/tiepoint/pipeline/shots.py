@@ -76,13 +76,26 @@ def extent(image: Prepared) -> np.ndarray:
     return corners((width, height)) + np.array([x, y])
 
 
+def _filled(image: Prepared) -> float:
+    """The share of the `extent` that is not empty canvas, as around a turned picture; ½ or more."""
+
+    def compute() -> float:
+        level = next((v for v in image.pyramid[::-1] if min(v.size) >= 100), image.pyramid[0])
+        used = cv2.morphologyEx(level.pixels, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)) > 0
+        used &= level.valid is None or level.valid > 0
+        share = used.mean() * np.prod(image.size) / (np.ptp(extent(image), axis=0).prod() + 1)
+        return 1.0 if share > 0.85 else max(float(share), 0.5)
+
+    return image.keep("filled", compute)
+
+
 def standard_shot(
     image: Prepared, zoom: float = 1, degrees: float = 0, tilt: float = 1, axis_degrees: float = 0
 ) -> Shot:
     """The image at `zoom` times the base resolution, squeezed by `tilt` along an axis, turned."""
     region = extent(image)
     size = np.maximum(np.ptp(region, axis=0), 1)
-    scale = min(np.sqrt(BASE_AREA / size.prod()), MAX_BASE_ENLARGEMENT) * zoom
+    scale = min(np.sqrt(BASE_AREA / size.prod() / _filled(image)), MAX_BASE_ENLARGEMENT) * zoom
     scale = 1 if 0.9 < scale < 1.1 else min(scale, MAX_ENLARGEMENT)
     # A slight stretch fills the view exactly, which spares the cost of a mask.
     filling = np.maximum(np.rint(size * scale / SIDE_MULTIPLE), 1) * SIDE_MULTIPLE / size

@@ -2,7 +2,7 @@
 
 Departures from the paper: nothing is returned when no neighbourhood is verified; maps are fitted
 in the frame of the seed's own turn and scale, so any zoom between the images passes; the refit has
-a translation; and mirrored maps are refused.
+a translation; a crowded neighbourhood is trimmed to its own scatter; and mirrored maps are refused.
 """
 
 from dataclasses import replace
@@ -21,6 +21,7 @@ MAX_STRETCH = 5.0
 HYPOTHESES = 128
 MIN_CONFIDENCE = 200
 MIN_INLIERS = 6
+CROWD, TAIL = 20, 4.0  # so many inliers show their own scatter; beyond this many means is no inlier
 FREE = 3  # the seed and the two samples fit by construction, and are no evidence
 
 
@@ -146,7 +147,13 @@ def _fit_neighbourhood(
     _count_inliers(local, size, fitted, errors, counts)
     _least_squares(local, size, errors, most / (size * MIN_CONFIDENCE), fitted)
     most = _count_inliers(local, size, fitted, errors, counts) if _plausible(fitted) else 0
-    return most / (size * MIN_CONFIDENCE) if most >= MIN_INLIERS else 0.0
+    limit = most / (size * MIN_CONFIDENCE) if most >= MIN_INLIERS else 0.0
+    if most >= CROWD:
+        total = 0.0
+        for k in range(size):
+            total += np.sqrt(errors[k]) * (errors[k] < limit)
+        limit = min(limit, (TAIL * total / most) ** 2 + 1e-6)
+    return limit
 
 
 @kernel

@@ -22,7 +22,7 @@ from tiepoint.geometry.polish import INLIER_SIGMAS, Fit
 CALIBRATION = Path(__file__).parent.parent / "weights" / "verdict.json"
 ACCEPT = 0.5
 CELLS_PER_DIAGONAL = 40  # matches within one cell share their pixels, and count once
-MIN_CELL_PX = 8
+MIN_CELL_PX = 11  # the width of a patch
 MAX_SCORE = 0.2  # higher scores say more about the matcher than about the pair
 KINDS = 3  # inputs that only tell the kinds of model apart
 # An error beyond these makes a geometry wrong: of a pose, and per 1,000 px of diagonal.

@@ -42,6 +42,7 @@ class Evidence:
     slack: the model's standard error, as a share of the error that would make it wrong.
     lead: the support that it has over a rival pose, as a share of its own.
     planar, posed: whether the model is a map of the plane, or a pose. F is neither.
+    gap: the ratio of the images' scales, 1 or more, with both at one size.
     """
 
     places: int = 0
@@ -56,6 +57,7 @@ class Evidence:
     lead: float = 0.0
     planar: bool = False
     posed: bool = False
+    gap: float = 1.0
 
     def vector(self) -> np.ndarray:
         """The inputs of the logistic models. More is better in all but the last KINDS."""
@@ -88,7 +90,9 @@ def _calibration() -> np.ndarray:
 
 def judge(evidence: Evidence) -> Verdict:
     """Turn evidence into probabilities."""
-    related, right = 0.5 + 0.5 * np.tanh(_calibration() @ evidence.vector() / 2)
+    # The smaller one image is within the other, the more places chance has to find it in.
+    odds = _calibration() @ evidence.vector() - [2 * np.log(max(evidence.gap / 1.5, 1)), 0]
+    related, right = 0.5 + 0.5 * np.tanh(odds / 2)
     return Verdict(evidence, float(related), float(related * right))
 
 
@@ -127,6 +131,7 @@ def weigh(
         slack=_slack(geometry.fit, problem, places),
         lead=min(geometry.lead / geometry.fit.support, 1),
         planar=planar,
+        gap=float(max(np.hypot(*problem.size1), np.hypot(*problem.size0) * zoom) / diagonal),
         posed=isinstance(model, Essential),
     )
 

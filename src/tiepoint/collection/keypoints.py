@@ -17,7 +17,7 @@ import numpy as np
 from tiepoint.core.compiled import kernel
 from tiepoint.pipeline.shots import BASE_AREA
 
-RADIUS = 2.5  # px of a standard view: ends this close are one keypoint
+RADIUS = 3.5  # px of a standard view: ends this close are one keypoint
 ROUNDS = 30
 CHUNK = 100_000
 TOLERANCE = 0.5  # px of a standard view, beyond which a match is dropped after the adjustment

@@ -10,22 +10,29 @@ if TYPE_CHECKING:
     from tiepoint.collection.localize import localize
     from tiepoint.core.camera import Camera
     from tiepoint.core.result import Result, load
-    from tiepoint.pipeline.match import extract, match
+    from tiepoint.evaluation.evaluate import evaluate
+    from tiepoint.evaluation.imc import submit
+    from tiepoint.pipeline.augmentation import augment
+    from tiepoint.pipeline.match import extract, match, save_cloud
     from tiepoint.registration.register import register
     from tiepoint.registration.result import Registration
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Camera",
     "InputError",
     "Registration",
     "Result",
+    "augment",
     "batch",
+    "evaluate",
     "extract",
     "load",
     "localize",
     "match",
     "register",
+    "save_cloud",
+    "submit",
 ]
 
 # Loaded on first use, so that importing the package, and `tiepoint --help`, stay quick.
@@ -35,6 +42,10 @@ _HOMES = {
     "Camera": "core.camera",
     "Result": "core.result",
     "load": "core.result",
+    "evaluate": "evaluation.evaluate",
+    "submit": "evaluation.imc",
+    "augment": "pipeline.augmentation",
+    "save_cloud": "pipeline.match",
     "extract": "pipeline.match",
     "match": "pipeline.match",
     "register": "registration.register",

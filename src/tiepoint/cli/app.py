@@ -8,6 +8,7 @@ import typer
 
 from tiepoint import InputError, __version__
 from tiepoint.cli.collection import batch, localize
+from tiepoint.cli.evaluation import evaluate, submit
 from tiepoint.cli.match import match
 from tiepoint.cli.methods import methods
 from tiepoint.cli.register import apply, register
@@ -20,8 +21,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (match, register, apply, batch, localize, train, methods):
-    app.command()(command)
+for command in (match, register, apply, batch, localize, evaluate, submit, train, methods):
+    app.command("eval" if command is evaluate else None)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -6,12 +6,10 @@ from typing import Annotated
 import typer
 
 from tiepoint import InputError
-from tiepoint.cli.options import option
+from tiepoint.cli.options import Method, Seed, Weights, option
 
 Workers = Annotated[int | None, option("N", "Local processes; by default one a core.")]
 Preset = Annotated[str, option("NAME", "fast, default or best, for the hard pairs.")]
-Weights = Annotated[Path | None, option("DIR", "A folder written by `tiepoint train`.")]
-Seed = Annotated[int, option("N", "Seed of the random sampling.")]
 
 
 def batch(
@@ -31,7 +29,7 @@ def batch(
     workers: Workers = None,
     scheduler: Annotated[str | None, option("ADDRESS", "Use a Dask cluster's workers.")] = None,
     preset: Preset = "default",
-    method: Annotated[str | None, option("NAME", "Matchers to use instead, such as sift.")] = None,
+    method: Method = None,
     weights: Weights = None,
     seed: Seed = 0,
     json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,

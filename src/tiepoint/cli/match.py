@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from tiepoint.cli.options import option, second
+from tiepoint.cli.options import (
+    Augment,
+    Device,
+    Ensemble,
+    Method,
+    Preset,
+    Seed,
+    Weights,
+    option,
+    second,
+)
 
 
 def match(
@@ -26,34 +36,38 @@ def match(
     band1: Annotated[int | None, second("N")] = None,
     page0: Annotated[int | None, option("N", "The page or frame of A to use, from 1.")] = None,
     page1: Annotated[int | None, second("N")] = None,
-    preset: Annotated[str, option("NAME", "fast, default or best.")] = "default",
-    method: Annotated[
-        str | None, option("NAME", "Matchers to use instead, such as sift or sift+net.")
-    ] = None,
+    preset: Preset = "default",
+    method: Method = None,
     filter: Annotated[str | None, option("NAME", "none, ratio, adalam or learned.")] = None,
-    weights: Annotated[Path | None, option("DIR", "A folder written by `tiepoint train`.")] = None,
-    seed: Annotated[int, option("N", "Seed of the random sampling.")] = 0,
+    ensemble: Ensemble = "pool",
+    augment: Augment = None,
+    weights: Weights = None,
+    device: Device = "cpu",
+    seed: Seed = 0,
     json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
     out: Annotated[
         Path | None, typer.Option("--out", "-o", metavar="FILE", help="Write a .npz or .csv file.")
     ] = None,
     plot: Annotated[Path | None, option("FILE", "Write a picture of the matches.")] = None,
     report: Annotated[Path | None, option("FILE", "Write an HTML page to look at.")] = None,
+    cloud: Annotated[Path | None, option("FILE", "Write the points in 3D to a .ply file.")] = None,
 ) -> None:
     """Find tie points between two images, and their geometry."""
     import tiepoint
     from tiepoint.cli.notice import compile_notice
     from tiepoint.core import result as results
     from tiepoint.core.atomic import check_target
+    from tiepoint.io import clouds
     from tiepoint.viz import plot as plots
     from tiepoint.viz import report as reports
     from tiepoint.viz.summary import summarize
 
-    inputs = image0, image1, mask0, mask1, camera0, camera1
+    inputs = image0, image1, mask0, mask1, camera0, camera1, method, *(method or "").split("+")
     for path, suffixes in (
         (out, results.SUFFIXES),
         (plot, plots.SUFFIXES),
         (report, reports.SUFFIXES),
+        (cloud, clouds.SUFFIXES),
     ):
         if path is not None:
             check_target(path, suffixes, inputs)
@@ -70,7 +84,10 @@ def match(
             preset=preset,
             method=method,
             filter=filter,
+            ensemble=ensemble,
+            augment=augment,
             weights=weights,
+            device=device,
             seed=seed,
         )
     if out:
@@ -82,4 +99,6 @@ def match(
             report, reports.match_page(result, a.image, b.image, (image0.name, image1.name))
         )
     print(result.to_json() if json else summarize(result))
+    if cloud and result.ok:
+        clouds.write_cloud(cloud, result, a.image)
     raise typer.Exit(0 if result.ok else 1)

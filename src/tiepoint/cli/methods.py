@@ -4,11 +4,25 @@
 def methods() -> None:
     """List the matchers, with what each needs and its licence."""
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
 
-    from tiepoint.matchers.registry import METHODS
+    from tiepoint.matchers.catalogue import DESCRIPTORS, METHODS
 
-    table = Table("method", "what it is", "needs", "licence", box=None, pad_edge=False)
+    table = Table(
+        Column("method", no_wrap=True),
+        "what it is",
+        Column("extra", no_wrap=True),
+        Column("licence", min_width=13),
+        box=None,
+        pad_edge=False,
+    )
     for method in METHODS:
-        table.add_row(method.name, method.summary, method.needs, method.licence)
+        table.add_row(
+            method.name,
+            method.summary,
+            "pretrained" if method.checkpoints else "none",
+            method.licence,
+        )
     Console().print(table)
+    print(f"\nsift-top-bottom and its kin also take {', '.join(DESCRIPTORS[1:])},")
+    print("and a number of scales, as in net-top-bottom@3. Join methods with + for an ensemble.")

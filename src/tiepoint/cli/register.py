@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tiepoint import InputError
-from tiepoint.cli.options import option, second
+from tiepoint.cli.options import Method, Preset, Seed, Weights, option, second
 
 Moving = Annotated[list[Path], typer.Argument(metavar="MOVING...", help="The images to align.")]
 Write = Annotated[
@@ -41,10 +41,10 @@ def register(
     band1: Annotated[int | None, second("N")] = None,
     page0: Annotated[int | None, option("N", "The page of FIXED to use, from 1.")] = None,
     page1: Annotated[int | None, second("N")] = None,
-    preset: Annotated[str, option("NAME", "fast, default or best.")] = "default",
-    method: Annotated[str | None, option("NAME", "Matchers to use instead, such as sift.")] = None,
-    weights: Annotated[Path | None, option("DIR", "A folder written by `tiepoint train`.")] = None,
-    seed: Annotated[int, option("N", "Seed of the random sampling.")] = 0,
+    preset: Preset = "default",
+    method: Method = None,
+    weights: Weights = None,
+    seed: Seed = 0,
     json: Annotated[
         bool, typer.Option("--json", help="Print a line of JSON for each image.")
     ] = False,

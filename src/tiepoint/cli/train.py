@@ -5,41 +5,53 @@ from typing import Annotated
 
 import typer
 
+from tiepoint.cli.options import option
 from tiepoint.core.extras import require
 
 
 def train(
-    images: Annotated[Path, typer.Option(metavar="DIR", help="Pictures, in any subfolders.")],
-    out: Annotated[
-        Path, typer.Option("--out", "-o", metavar="DIR", help="For the weights and the checkpoint.")
-    ],
+    images: Annotated[Path | None, option("DIR", "Unlabelled pictures, in any subfolders.")] = None,
     aligned: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Pairs NAME_a and NAME_b on one pixel grid.")
+        Path | None, option("DIR", "Pairs NAME_a and NAME_b on one pixel grid.")
     ] = None,
+    rgbd: Annotated[
+        Path | None, option("DIR", "Frames with depth and pose, in TUM's layout.")
+    ] = None,
+    out: Annotated[
+        Path, option("DIR", "For the weights and the checkpoint.", "--out", "-o")
+    ] = Path("weights"),
+    network: Annotated[str, option("NAME", "Which to train: net, spot or filter.")] = "net",
     weights: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Start from these weights, not from nothing.")
+        Path | None, option("DIR", "Start from these weights, not the shipped ones.")
     ] = None,
+    scratch: Annotated[bool, typer.Option("--scratch", help="Start from nothing.")] = False,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Length of the run.")] = 20_000,
-    batch: Annotated[int, typer.Option(min=1, metavar="N", help="Pairs a step.")] = 6,
+    batch: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Pairs a step: 6 for net, 4 for spot.")
+    ] = None,
     workers: Annotated[
         int, typer.Option(min=0, metavar="N", help="Processes that make pairs.")
     ] = 0,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seed of the whole run.")] = 0,
 ) -> None:
-    """Train the network, on a GPU if there is one. Run it again to resume."""
+    """Fine-tune a network on your own pictures. Run it again to resume."""
     require("train")
-    from rich.console import Console
-    from rich.progress import Progress
+    from tiepoint.cli.notice import progress_bars
+    from tiepoint.training.pictures import load_pictures
+    from tiepoint.training.recipe import train_network
 
-    from tiepoint.training.recipe import load_pictures, train_network
+    def say(line: str) -> None:
+        typer.echo(line, err=True)
 
-    console = Console(stderr=True, markup=False, highlight=False)
-    pictures = load_pictures(images, aligned, console.print)
-    with Progress(console=console) as bar:
-        task = bar.add_task("training", total=steps)
-        for now in train_network(pictures, out, steps, batch, seed, weights, workers):
-            state = f"loss {now.loss:.2f}, {now.matched:.0%} matched"
-            bar.update(task, completed=now.step, description=state)
-            if now.step % 100 == 0 and not console.is_terminal:
-                console.print(f"step {now.step} of {steps}: {state}")
+    pictures = load_pictures(images, aligned, say, rgbd)
+    with progress_bars() as progress:
+        for now in train_network(
+            pictures, out, steps, batch, seed, weights, workers, network, scratch
+        ):
+            progress("training", now.step, steps)
+            if now.validation is not None:
+                loss = f"loss {now.loss:.2f}, " * (now.step > 0)
+                say(
+                    f"step {now.step} of {steps}: {loss}validation score {100 * now.validation:.1f}"
+                )
     print(f"Wrote the weights to {out}")

@@ -19,6 +19,7 @@ from tiepoint.collection.workers import open_workers
 from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.errors import InputError, check_choice, check_count
 from tiepoint.core.extras import require
+from tiepoint.io.tables import write_table
 
 OUTPUTS = ("database.db", "features.h5", "matches.h5", "pairs.txt", "pairs.csv", "summary.json")
 
@@ -137,7 +138,7 @@ def batch(
                 cameras,
             )
             export.write_hloc(out, usable, facts, shared)
-        export.write_table(out / "pairs.csv", map(graph.row, range(len(chosen))))
+        write_table(out / "pairs.csv", export.CSV_COLUMNS, map(graph.row, range(len(chosen))))
         models = _reconstruct(out, folder, seed, len(photos), report) if reconstruct else None
 
         labels = components(len(photos), graph.pairs[matched])

@@ -1,6 +1,5 @@
 """A matched collection in the files of COLMAP and hloc, which count in the pixels as stored."""
 
-import csv
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -135,14 +134,3 @@ def write_hloc(
             group["matches0"], group["matching_scores0"] = partners, strengths
     with atomic_path(folder / "pairs.txt") as partial, partial.open("w", encoding="utf-8") as text:
         text.writelines(f"{names[i]} {names[j]}\n" for i, j in keypoints.pairs)
-
-
-def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    """A CSV file with CSV_COLUMNS."""
-    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        table.writerow(CSV_COLUMNS)
-        for *names, rest in ((row[0], row[1], row[2:]) for row in rows):
-            # "./" keeps a path the same path, and keeps a spreadsheet from running it.
-            safe = (f"./{name}" if name.lstrip()[:1] in "=+-@＝＋－＠" else name for name in names)
-            table.writerow([*safe, *rest])

@@ -20,6 +20,7 @@ from tiepoint.core.atomic import make_folder
 from tiepoint.core.errors import InputError, check_count
 from tiepoint.core.extras import require
 from tiepoint.core.transforms import transform
+from tiepoint.io.colmap import read_model
 from tiepoint.io.exif import stored_size
 from tiepoint.io.lines import plain_name
 from tiepoint.matchers.guided import extended
@@ -70,7 +71,7 @@ def localize(
     from tiepoint.collection.export import to_colmap
 
     check_count("neighbours", neighbours, 1)
-    scene, report = _read_model(Path(model)), progress or (lambda *_: None)
+    scene, report = read_model(Path(model)), progress or (lambda *_: None)
     paths = [
         Path(query) for query in ([queries] if isinstance(queries, str | os.PathLike) else queries)
     ]
@@ -124,20 +125,6 @@ def localize(
             poses[int(query.name)] = _solve(name, points, places, about[query], camera, seed)
             report("localizing", len(poses), len(paths))
     return [poses[n] for n in range(len(paths))]
-
-
-def _read_model(folder: Path) -> Any:
-    import pycolmap
-
-    if not any(folder.glob("images.*")) and (folder / "0").is_dir():
-        folder = folder / "0"
-    try:
-        scene = pycolmap.Reconstruction(folder)
-    except (ValueError, RuntimeError, IndexError, MemoryError) as error:
-        raise InputError(f"{folder} is not a COLMAP model, or is damaged") from error
-    if not scene.num_points3D():
-        raise InputError(f"the model {folder} has no 3D points")
-    return scene
 
 
 def sightings(

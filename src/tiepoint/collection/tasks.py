@@ -10,28 +10,31 @@ from typing import Any, Self
 
 import numpy as np
 
-from tiepoint import __version__
 from tiepoint.collection.photos import Photo, digest, file_digest
 from tiepoint.collection.retrieval import signature
 from tiepoint.collection.store import Store
 from tiepoint.core.errors import InputError
 from tiepoint.core.features import Features
 from tiepoint.features.network import NETWORK_FILE
-from tiepoint.features.runtime import SHIPPED_WEIGHTS, load_network
+from tiepoint.features.runtime import SHIPPED_WEIGHTS, holder, load_network
+from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.geometry.estimate import Problem
 from tiepoint.io.exif import gps_position, orientation_of
 from tiepoint.io.images import read_image
 from tiepoint.io.pictures import stored_exif
+from tiepoint.matchers import spot
 from tiepoint.matchers.base import KeypointMatcher, Matcher
+from tiepoint.matchers.checkpoints import CHECKPOINTS
 from tiepoint.matchers.registry import resolve
 from tiepoint.pipeline.attempts import first_shot
 from tiepoint.pipeline.conclude import conclude
-from tiepoint.pipeline.match import plan_search
+from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.prepare import Prepared, prepare
 from tiepoint.pipeline.presets import GLANCE
 from tiepoint.pipeline.search import Search
 from tiepoint.pipeline.shots import Shot, standard_shot
 
+WORK_VERSION = "0.1.0"  # change it when stored features or pairs would mislead
 CACHE_BYTES = 600_000_000  # of images and features, in each worker
 _FEATURES = [part.name for part in fields(Features)]
 _EXIF_CAMERA = (0x010F, 0x0110)  # make and model
@@ -51,19 +54,23 @@ class Job:
     @classmethod
     def plan(cls, folder: Path, preset: str, method: Any, weights: Any, seed: int) -> Self:
         """Check the options."""
-        plan_search(preset, method, None, weights)
-        weights = SHIPPED_WEIGHTS if weights is None else Path(weights).absolute()
-        load_network(weights / NETWORK_FILE)
-        files = (
-            weights / NETWORK_FILE,
-            SHIPPED_WEIGHTS / "filter.onnx",
-            SHIPPED_WEIGHTS / "verdict.json",
-        )
+        plan = plan_search(preset, method, None, weights)
+        if plan.files:
+            raise InputError(f"{plan.files[0].path} holds one pair's matches, and a batch has many")
+        weights = plan.weights
+        files = [holder(weights, name) / name for name in (NETWORK_FILE, FILTER_FILE)]
+        load_network(files[0])
+        files.append(SHIPPED_WEIGHTS / "verdict.json")
+        if weights != SHIPPED_WEIGHTS:  # spot's own weights, and those of pretrained methods
+            files += [
+                path
+                for path in sorted(weights.iterdir())
+                if path.name == spot.FINE_FILE
+                or any(known.within(weights) == path for known in CHECKPOINTS.values())
+            ]
         # Nothing tells whether a function has changed, so its work is never reused.
-        named = all(
-            isinstance(matcher, KeypointMatcher) for matcher in resolve(method or "net", weights)
-        )
-        key = digest(__version__, method if named else uuid.uuid4(), *map(file_digest, files))
+        named = not any(map(callable, method if isinstance(method, list | tuple) else [method]))
+        key = digest(WORK_VERSION, method if named else uuid.uuid4(), *map(file_digest, files))
         return cls(Store(folder.absolute()), preset, method, weights, seed, key)
 
     def photo_key(self, photo: Photo) -> str:
@@ -77,7 +84,8 @@ class Job:
     def first_views(self, image: Prepared) -> list[tuple[Matcher, Shot]]:
         """What a glance needs of every image."""
         views: list[tuple[Matcher, Shot]] = []
-        for matcher in resolve(self.method or "net", self.weights):
+        for member in resolve(self.method or "net", self.weights):
+            matcher = member.matcher.scout or member.matcher
             if isinstance(matcher, KeypointMatcher):
                 shots = [first_shot(image, matcher), standard_shot(image, 1, 45)]
                 views += [(matcher, s) for s in shots[: 2 - matcher.invariant] if s.renderable]
@@ -91,7 +99,7 @@ def describe_photo(job: Job, photo: Photo) -> str | None:
         image, exif = prepare(read_image(photo.path, photo.mask)), stored_exif(photo.path)
     except InputError as error:
         return str(error)
-    [network] = resolve("net", job.weights)
+    network = resolve("net", job.weights)[0].matcher
     shots = [standard_shot(image, 1, degrees) for degrees in (0, 45)]
     if not shots[0].renderable:
         return f"{photo.name!r} is too small, too narrow, or all masked"
@@ -172,7 +180,7 @@ def match_pairs(job: Job, pairs: Sequence[tuple[Photo, Photo]], thorough: bool) 
         if job.store.has("pair", key):
             continue
         search = search_pair(job, first, second, thorough)
-        result, matches = conclude(search), search.matches
+        result, matches = conclude(search, triangulate=False), search.matches
         kept = matches[search.inliers(matches) & (matches.correlations > 0) & result.ok]
         # One table, since each array of an archive costs time to open.
         table = np.column_stack(

@@ -84,6 +84,14 @@ class Matches(_Rows):
             covariances=linear @ self.covariances @ linear.T,
         )
 
+    def among(self, others: Self) -> np.ndarray:
+        """(N,): which of these have exactly the two ends of one of `others`."""
+        ours, theirs = (
+            np.hstack([m.points0, m.points1]).astype(float, order="C").view("V32")[:, 0]
+            for m in (self, others)
+        )
+        return np.isin(ours, theirs)
+
     @property
     def sigmas(self) -> np.ndarray:
         """(N,) standard deviation of points1 per axis, in px."""

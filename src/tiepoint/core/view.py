@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from tiepoint.core.transforms import affine, corners, transform
+from tiepoint.core.transforms import affine, corners, transform, turn
 
 SIDE_MULTIPLE = 16
 ANTIALIAS = 0.35  # blur, in view pixels, when a view shrinks the image
@@ -30,6 +30,22 @@ class View:
     def map_back(self, points: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Points (N, 2) and their local frames (N, 2, 2), from the view to the image."""
         return transform(self.to_image, points), self.to_image[:2, :2] @ frames
+
+    def turned(self, turns: int) -> "View":
+        """Turned as by `np.rot90`."""
+        linear = np.rint(turn(-turns * np.pi / 2))
+        to_turned = affine(linear, -0.5 - (corners(self.size) @ linear.T).min(0))
+        valid = None if self.valid is None else np.rot90(self.valid, turns).copy()
+        return View(
+            np.rot90(self.pixels, turns).copy(), valid, self.to_image @ np.linalg.inv(to_turned)
+        )
+
+    def clear(self, points: np.ndarray, margin: int) -> np.ndarray:
+        """(N,): whether each of (N, 2) points is at least `margin` pixels from what is ignored."""
+        if (interior := self.interior(margin)) is None:
+            return np.ones(len(points), bool)
+        x, y = np.rint(points).clip(0, np.subtract(self.size, 1)).astype(int).T
+        return interior[y, x] > 0
 
     def interior(self, margin: int) -> np.ndarray | None:
         """`valid`, less `margin` pixels around what is ignored."""

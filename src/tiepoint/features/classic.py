@@ -14,10 +14,31 @@ ORB_LEVEL_STEP = 1.2
 ORB_PATCH_PX = 31
 
 
+def _dog(limit: int) -> cv2.SIFT:
+    return cv2.SIFT.create(limit, contrastThreshold=0.01, enable_precise_upscale=True)
+
+
+def detect_dog(view: View, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """SIFT's keypoints in the view's pixels: points (N, 2), sizes (N,) and angles in radians."""
+    keypoints = _dog(limit).detect(view.pixels, view.interior(MASK_MARGIN_PX))
+    order, angles = _ranked(keypoints)
+    return (
+        _positions(keypoints)[order],
+        np.array([keypoint.size for keypoint in keypoints])[order],
+        angles[order],
+    )
+
+
+def root(descriptors: np.ndarray) -> np.ndarray:
+    """Histograms (N, D) whose Euclidean distance is the Hellinger distance of the given ones."""
+    return np.rint(512 * np.sqrt(descriptors / np.maximum(descriptors.sum(1, keepdims=True), 1)))
+
+
 def sift(view: View, limit: int) -> Features:
     """Difference-of-Gaussian keypoints with Lowe's descriptors."""
-    detector = cv2.SIFT.create(limit, contrastThreshold=0.01, enable_precise_upscale=True)
-    keypoints, descriptors = detector.detectAndCompute(view.pixels, view.interior(MASK_MARGIN_PX))
+    keypoints, descriptors = _dog(limit).detectAndCompute(
+        view.pixels, view.interior(MASK_MARGIN_PX)
+    )
     if not keypoints:
         descriptors = np.zeros((0, 128), np.float32)
     units = np.clip([keypoint.size / 3 for keypoint in keypoints], 0, None)
@@ -27,8 +48,7 @@ def sift(view: View, limit: int) -> Features:
 def root_sift(view: View, limit: int) -> Features:
     """SIFT under the Hellinger distance (Arandjelović and Zisserman, 2012)."""
     found = sift(view, limit)
-    shares = found.descriptors / np.maximum(found.descriptors.sum(1, keepdims=True), 1)
-    return Features(found.points, found.frames, np.rint(512 * np.sqrt(shares)))
+    return Features(found.points, found.frames, root(found.descriptors))
 
 
 def orb(view: View, limit: int) -> Features:
@@ -46,6 +66,13 @@ def _positions(keypoints: Sequence[cv2.KeyPoint]) -> np.ndarray:
     return np.array([keypoint.pt for keypoint in keypoints]).reshape(-1, 2)
 
 
+def _ranked(keypoints: Sequence[cv2.KeyPoint]) -> tuple[np.ndarray, np.ndarray]:
+    """The order, strongest first, and the angles. OpenCV's own order depends on its threads."""
+    angles = np.radians([keypoint.angle for keypoint in keypoints])
+    responses = np.array([keypoint.response for keypoint in keypoints])
+    return np.lexsort((angles, *_positions(keypoints).T, -responses)), angles
+
+
 def _features(
     view: View,
     keypoints: Sequence[cv2.KeyPoint],
@@ -53,8 +80,5 @@ def _features(
     units: np.ndarray,
     descriptors: np.ndarray,
 ) -> Features:
-    angles = np.radians([keypoint.angle for keypoint in keypoints])
-    responses = np.array([keypoint.response for keypoint in keypoints])
-    # OpenCV's own order depends on its threads.
-    order = np.lexsort((angles, *points.T, -responses))
+    order, angles = _ranked(keypoints)
     return Features(*view.map_back(points, similarities(units, angles)), descriptors)[order]

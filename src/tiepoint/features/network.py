@@ -23,6 +23,34 @@ MASK_MARGIN_PX = 6
 _NEARBY = np.ones((7, 7), np.uint8)
 
 
+@dataclass(frozen=True, eq=False)
+class Maps:
+    """The network's output. corners (H/2, W/2): corner strength. fine (H/4, W/4, 32) and coarse
+    (H/8, W/8, 64): the descriptor's two parts. trust (H/8, W/8, 4): logits of being matched."""
+
+    corners: np.ndarray
+    fine: np.ndarray
+    coarse: np.ndarray
+    trust: np.ndarray
+
+    def turned(self, turns: int) -> "Maps":
+        """As if the view had first been turned by `np.rot90(pixels, turns)`."""
+        shifted = (
+            np.roll(values, turns * values.shape[2] // 4, axis=2)
+            for values in (self.fine, self.coarse, self.trust)
+        )
+        return Maps(
+            *(np.ascontiguousarray(np.rot90(values, turns)) for values in (self.corners, *shifted))
+        )
+
+
+def network_maps(view: View, weights: Path) -> Maps:
+    """Run the network in the folder `weights` on a view whose sides are multiples of 16."""
+    image = normalize_contrast(view.pixels * np.float32(1 / 255), view.valid)
+    outputs = load_network(weights / NETWORK_FILE).run(None, {"image": image[None, None]})
+    return Maps(*(values[0] for values in outputs))
+
+
 @dataclass(frozen=True)
 class NetworkExtractor:
     """Runs the network in the folder `weights`."""
@@ -31,23 +59,22 @@ class NetworkExtractor:
 
     def __call__(self, view: View, limit: int) -> Features:
         """The best `limit` keypoints of a view whose sides are multiples of 16."""
-        image = normalize_contrast(view.pixels * np.float32(1 / 255), view.valid)
-        network = load_network(self.weights / NETWORK_FILE)
-        corners, fine, coarse, trust = network.run(None, {"image": image[None, None]})
+        maps = network_maps(view, self.weights)
         # The map is an average over views, so smooth that neighbouring corners merge.
-        corners = corners[0] + SHARPENING * (corners[0] - cv2.GaussianBlur(corners[0], (0, 0), 1))
+        corners = maps.corners + SHARPENING * (
+            maps.corners - cv2.GaussianBlur(maps.corners, (0, 0), 1)
+        )
         points, strengths = find_peaks(corners, MIN_STRENGTH, BORDER_PX // 2)
         points = points * 2 + 0.5
         x, y = (points + 0.5).astype(int).T
-        scores = strengths / (1 + np.exp(-trust[0][y // 8, x // 8].mean(1)))
+        scores = strengths / (1 + np.exp(-maps.trust[y // 8, x // 8].mean(1)))
         # Blank areas have nothing to match by but their distance from the border.
         scores *= cv2.morphologyEx(view.pixels, cv2.MORPH_GRADIENT, _NEARBY)[y, x] >= MIN_RANGE
-        if (interior := view.interior(MASK_MARGIN_PX)) is not None:
-            scores *= interior[y, x] > 0
+        scores *= view.clear(points, MASK_MARGIN_PX)
         best = np.argsort(-scores, kind="stable")[: min(limit, np.count_nonzero(scores))]
         points = points[best]
         frames = np.broadcast_to(np.eye(2), (len(points), 2, 2))
-        return Features(*view.map_back(points, frames), describe(fine[0], coarse[0], points))
+        return Features(*view.map_back(points, frames), describe(maps.fine, maps.coarse, points))
 
 
 def quarter_turned(features: Features, turns: int) -> Features:

@@ -9,6 +9,11 @@ from tiepoint.core.errors import InputError
 SHIPPED_WEIGHTS = Path(__file__).parent.parent / "weights"
 
 
+def holder(weights: Path, name: str) -> Path:
+    """The folder `weights` if it has the file `name`, and otherwise that of the shipped weights."""
+    return weights if (weights / name).exists() else SHIPPED_WEIGHTS
+
+
 def load_network(path: Path) -> Any:
     """An ONNX Runtime session, kept until the file changes."""
     try:
@@ -17,7 +22,7 @@ def load_network(path: Path) -> Any:
         raise InputError(f"cannot read the weights {path}: {error.strerror}") from error
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=12)
 def _open(path: Path, _modified: int) -> Any:
     import onnxruntime
 

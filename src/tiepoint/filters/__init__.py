@@ -1,10 +1,14 @@
 """Filters take a matcher's proposals, and the px² of each image that it saw, to likely matches."""
 
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
+from tiepoint.core.errors import check_choice
 from tiepoint.core.features import Matches
+from tiepoint.features.runtime import SHIPPED_WEIGHTS, holder
 from tiepoint.filters import adalam, learned
 from tiepoint.matchers.base import Proposals
 
@@ -13,19 +17,28 @@ PLENTY = 300
 Filter = Callable[[Proposals, tuple[float, float]], Matches]
 
 
-def auto(found: Proposals, areas: tuple[float, float]) -> Matches:
+def locally_affine(found: Proposals, areas: tuple[float, float]) -> Matches:
+    """What AdaLAM keeps."""
+    return adalam.adalam(found.matches, found.distinct, areas)
+
+
+def auto(found: Proposals, areas: tuple[float, float], weights: Path) -> Matches:
     """What AdaLAM keeps and, unless that is plenty, what the learned filter keeps too."""
-    kept = adalam.adalam(found.matches, found.distinct, areas)
+    kept = locally_affine(found, areas)
     if len(kept) > PLENTY:
         return kept
-    more = learned.learned(found, areas)
+    more = learned.learned(found, areas, weights)
     return Matches.join([more, kept[~np.isin(kept.points0 @ [1, 1j], more.points0 @ [1, 1j])]])
 
 
-FILTERS: dict[str, Filter] = {
-    "auto": auto,
-    "none": lambda found, _: found.matches[found.mutual],
-    "ratio": lambda found, _: found.matches[found.distinct],
-    "adalam": lambda found, areas: adalam.adalam(found.matches, found.distinct, areas),
-    "learned": learned.learned,
-}
+def choose_filter(name: str | None, weights: Path = SHIPPED_WEIGHTS) -> Filter:
+    """By its name, with the learned one's network from the folder `weights` if that has it."""
+    weights = holder(weights, learned.FILTER_FILE)
+    filters: dict[str, Filter] = {
+        "auto": partial(auto, weights=weights),
+        "none": lambda found, _: found.matches[found.mutual],
+        "ratio": lambda found, _: found.matches[found.distinct],
+        "adalam": locally_affine,
+        "learned": partial(learned.learned, weights=weights),
+    }
+    return filters[check_choice("filter", "auto" if name is None else name, filters)]

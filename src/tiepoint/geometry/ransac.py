@@ -74,7 +74,7 @@ def guess_fundamental(matches: Matches, seed: int) -> Fundamental | None:
 
 
 def guess_essential(
-    matches: Matches, K0: np.ndarray, K1: np.ndarray, seed: int
+    matches: Matches, K0: np.ndarray, K1: np.ndarray, seed: int, iterations: int = MAX_ITERATIONS
 ) -> Essential | None:
     """By five points."""
     drawn, threshold = _draw(matches, seed)
@@ -85,7 +85,7 @@ def guess_essential(
         transform(np.linalg.inv(K1), drawn.points1),
         unit,
         unit,
-        _options(threshold / np.hypot(K1[0, 0], K0[0, 0] * zoom), seed),
+        _options(threshold / np.hypot(K1[0, 0], K0[0, 0] * zoom), seed, iterations),
         _NO_REFINEMENT,
     )
     usable = _usable(pose.t, info["num_inliers"]) and np.isfinite(pose.R).all()

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from tiepoint.core.camera import Camera
-from tiepoint.core.errors import InputError
+from tiepoint.core.errors import InputError, check_choice
 from tiepoint.core.image import Image
 
 MAX_FILE_BYTES = 10_000_000
@@ -167,11 +167,16 @@ def _floats(words: list[str]) -> list[float]:
 def _from_colmap(rows: list[list[str]]) -> Camera:
     if len(rows) > 1:
         raise InputError(f"it lists {len(rows)} cameras; keep the one line that is meant")
-    one_focal, model = COLMAP_MODELS[rows[0][1].upper()]
-    width, height, *numbers = _floats(rows[0][2:])
+    return colmap_camera(rows[0][1].upper(), _floats(rows[0][2:]))
+
+
+def colmap_camera(name: str, values: list[float]) -> Camera:
+    """From the name of one of COLMAP's models, and its width, height and parameters."""
+    one_focal, model = COLMAP_MODELS[check_choice("COLMAP camera model", name, COLMAP_MODELS)]
+    width, height, *numbers = values
     numbers = numbers[:1] * one_focal + numbers
     if len(numbers) < 4:
-        raise InputError(f"{rows[0][1]} has too few parameters")
+        raise InputError(f"{name} has too few parameters")
     fx, fy, cx, cy, *distortion = numbers
     # COLMAP puts the first pixel's centre at (0.5, 0.5).
     return Camera(fx, fy, cx - 0.5, cy - 0.5, tuple(distortion), model, (int(width), int(height)))

@@ -1,16 +1,27 @@
-"""What a matcher is, and the two kinds: keypoints with descriptors, and a user's function."""
+"""What a matcher is, and the commonest kind: keypoints with descriptors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from tiepoint.core.errors import InputError
 from tiepoint.core.features import Features, Matches
-from tiepoint.core.transforms import affine, corners, turn
 from tiepoint.core.view import View
-from tiepoint.matchers.nearest import nearest_neighbours
+from tiepoint.matchers.nearest import Neighbours, nearest_neighbours
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Match with `turns` quarter turns of the second view, and up to `limits` points in each.
+
+    `zooms`, where cameras are known, gives the scale change that depth implies at each of some
+    rough matches, or NaN.
+    """
+
+    turns: int = 0
+    limits: tuple[int, int] = (4096, 4096)
+    zooms: Callable[[Matches], np.ndarray] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +36,14 @@ class Proposals:
     distinct: np.ndarray
     features: Callable[[], tuple[Features, Features]] | None = None
 
+    @classmethod
+    def vouched(
+        cls, matches: Matches, features: Callable[[], tuple[Features, Features]] | None = None
+    ) -> Self:
+        """From a matcher that has made its own choice."""
+        everything = np.ones(len(matches), bool)
+        return cls(matches, everything, everything, features)
+
 
 class Matcher(Protocol):
     """Two views to correspondences, in two steps so that the work on one view can be kept."""
@@ -33,18 +52,22 @@ class Matcher(Protocol):
     def invariant(self) -> bool:
         """Whether it copes with any turn and zoom by itself, so that searching them is useless."""
 
+    @property
+    def scout(self) -> "Matcher | None":
+        """A quicker matcher that picks the views for it, if it is too slow to try them all."""
+
     def __hash__(self) -> int: ...
 
     def describe(self, view: View) -> Any:
         """Whatever can be computed from one view alone."""
 
-    def propose(self, first: Any, second: Any, turns: int, limits: tuple[int, int]) -> Proposals:
-        """Match `limits` keypoints of two descriptions, the second under `turns` quarter turns."""
+    def propose(self, first: Any, second: Any, request: Request) -> Proposals:
+        """Match two descriptions."""
 
 
 @dataclass(frozen=True)
 class KeypointMatcher:
-    """Nearest neighbours between descriptors.
+    """Neighbours between descriptors, which `search` finds.
 
     `steer` gives features under quarter turns; without it they are taken to be invariant. `ratio`
     is Lowe's threshold on squared distances.
@@ -54,6 +77,8 @@ class KeypointMatcher:
     ratio: float
     steer: Callable[[Features, int], Features] | None = None
     keypoints: int = 4096
+    search: Callable[[np.ndarray, np.ndarray], Neighbours] = nearest_neighbours
+    scout = None
 
     @property
     def invariant(self) -> bool:
@@ -62,63 +87,40 @@ class KeypointMatcher:
     def describe(self, view: View) -> Features:
         return self.extract(view, self.keypoints)
 
-    def propose(
-        self, first: Features, second: Features, turns: int, limits: tuple[int, int]
-    ) -> Proposals:
+    def propose(self, first: Features, second: Features, request: Request) -> Proposals:
         def features(
             limit0: int | None = None, limit1: int | None = None
         ) -> tuple[Features, Features]:
             if self.steer is None:
                 return first, second
-            return first[:limit0], self.steer(second[:limit1], turns)
+            return first[:limit0], self.steer(second[:limit1], request.turns)
 
-        ours, theirs = features(*limits)
-        if min(len(ours), len(theirs)) < 2:
-            return Proposals(Matches.empty(), np.zeros(0, bool), np.zeros(0, bool))
-        found = nearest_neighbours(ours.descriptors, theirs.descriptors)
-        places = replace(theirs, descriptors=theirs.descriptors[:, :0])
-        matches = Matches.between(ours, places[found.index], 1 - found.ratio)
-        return Proposals(matches, found.mutual, found.mutual & (found.ratio < self.ratio), features)
+        return neighbour_proposals(*features(*request.limits), self.ratio, features, self.search)
 
 
-@dataclass(frozen=True, eq=False)
-class FunctionMatcher:
-    """`function(grey0, grey1)` returns `(points0, points1)` or `(points0, points1, scores)`.
-
-    It gets two (H, W) uint8 arrays, and answers in their pixels.
-    """
-
-    function: Callable[..., Any]
-    invariant: bool = False
-
-    def describe(self, view: View) -> View:
-        return view
-
-    def propose(self, first: View, second: View, turns: int, limits: tuple[int, int]) -> Proposals:
-        linear = turn(-turns * np.pi / 2)
-        to_turned = affine(linear, -0.5 - (corners(second.size) @ linear.T).min(0))
-        pixels = np.rot90(second.pixels, turns).copy()
-        second = View(pixels, None, second.to_image @ np.linalg.inv(to_turned))
-        points0, points1, scores = _checked(self.function(first.pixels.copy(), second.pixels))
-        frames = np.broadcast_to(np.eye(2), (len(scores), 2, 2))
-        ends = [
-            Features(*view.map_back(points, frames), np.zeros((len(scores), 0), np.float32))
-            for view, points in ((first, points0), (second, points1))
-        ]
-        everything = np.ones(len(scores), bool)
-        return Proposals(Matches.between(ends[0], ends[1], scores), everything, everything)
+def neighbour_proposals(
+    ours: Features,
+    theirs: Features,
+    ratio: float,
+    features: Callable[[], tuple[Features, Features]],
+    search: Callable[[np.ndarray, np.ndarray], Neighbours] = nearest_neighbours,
+) -> Proposals:
+    """Each of `ours` with its neighbour among `theirs`, scored by one less Lowe's ratio."""
+    if min(len(ours), len(theirs)) < 2:
+        return Proposals.vouched(Matches.empty())
+    found = search(ours.descriptors, theirs.descriptors)
+    places = replace(theirs, descriptors=theirs.descriptors[:, :0])
+    matches = Matches.between(ours, places[found.index], 1 - found.ratio)
+    return Proposals(matches, found.mutual, found.mutual & (found.ratio < ratio), features)
 
 
-def _checked(answer: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    expected = "a method must return finite (points0, points1[, scores]), shaped (N, 2) and (N,)"
-    try:
-        points0, points1, *rest = (np.asarray(part, float) for part in answer)
-        [scores] = rest or [np.ones(len(points0))]
-    except (TypeError, ValueError) as error:
-        raise InputError(expected) from error
-    if points0.size == points1.size == 0:
-        return np.zeros((0, 2)), np.zeros((0, 2)), np.zeros(0)
-    shaped = scores.ndim == 1 and points0.shape == points1.shape == (len(scores), 2)
-    if not (shaped and all(np.isfinite(part).all() for part in (points0, points1, scores))):
-        raise InputError(expected)
-    return points0, points1, scores
+def located(
+    view: View,
+    points: np.ndarray,
+    frames: np.ndarray | None = None,
+    descriptors: np.ndarray | None = None,
+) -> Features:
+    """(N, 2) points of a view as features of its image; upright unless they have `frames`."""
+    frames = np.broadcast_to(np.eye(2), (len(points), 2, 2)) if frames is None else frames
+    descriptors = np.zeros((len(points), 0), np.float32) if descriptors is None else descriptors
+    return Features(*view.map_back(points, frames), descriptors)

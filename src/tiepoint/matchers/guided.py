@@ -16,7 +16,7 @@ MIN_COSINE = 0.55
 
 def extended(anchors: Matches, points: np.ndarray) -> tuple[Matches, np.ndarray]:
     """Guesses for (N, 2) `points` of image 0, from each one's nearest anchor; and its distance."""
-    index, distances = _nearest(points, anchors.points0)
+    index, distances = nearest_points(points, anchors.points0)
     anchors = anchors[index]
     predicted = anchors.points1 + np.einsum("nij,nj->ni", anchors.affines, points - anchors.points0)
     drift = (1 + distances / 20) * scales(anchors.affines)
@@ -34,7 +34,7 @@ def guided_matches(
     predicts. Failing that, one that is close to its anchor takes the predicted place itself.
     """
     units = scales(first.frames)
-    first = first[_nearest(first.points, taken)[1] > TAKEN * units]
+    first = first[nearest_points(first.points, taken)[1] > TAKEN * units]
     units = scales(first.frames)
     anchors, distances = extended(anchors, first.points)
     predicted, zoom = anchors.points1, scales(anchors.affines)
@@ -56,7 +56,8 @@ def guided_matches(
 
 
 @kernel
-def _nearest(points: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def nearest_points(points: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each of (N, 2) `points`: the nearest of (M, 2) `others`, and its distance."""
     index, distances = np.zeros(len(points), np.int64), np.empty(len(points))
     for i in range(len(points)):
         least = np.inf

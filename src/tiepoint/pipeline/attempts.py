@@ -47,19 +47,30 @@ def first_shot(image: Prepared, matcher: Matcher) -> Shot:
     return standard_shot(image, INVARIANT_ZOOM if matcher.invariant else 1)
 
 
+def best_turns(
+    search: Search, matcher: Matcher, views: tuple[Shot, Shot], margin: float = 0
+) -> int:
+    """The quarter turns of the second view that match best, if by `margin` better than none."""
+    strengths = search.survey(
+        matcher, [Probe(*views, turns) for turns in range(4)], PROBE_KEYPOINTS
+    )
+    return int(np.argmax(strengths)) if max(strengths) > strengths[0] + margin else 0
+
+
 def upright(search: Search, matcher: Matcher) -> None:
     """The two images as they are, or under the quarter turn that matches best."""
     views = first_shot(search.first, matcher), first_shot(search.second, matcher)
     if not all(shot.renderable for shot in views):
         return
+    if matcher.scout:
+        turns = best_turns(search, matcher, views, MIN_STRENGTH)
+        search.add(search.find(matcher, Probe(*views, turns), KEYPOINTS))
+        return
     best = search.find(matcher, Probe(*views), KEYPOINTS)
-    if best.strength < CLEAR_STRENGTH and not matcher.invariant:
-        quick = search.survey(
-            matcher, [Probe(*views, turns) for turns in range(4)], PROBE_KEYPOINTS
-        )
-        if turns := int(np.argmax(quick)):
-            turned = search.find(matcher, Probe(*views, turns), KEYPOINTS)
-            best = max(best, turned, key=lambda finding: finding.strength)
+    doubtful = best.strength < CLEAR_STRENGTH and not matcher.invariant
+    if doubtful and (turns := best_turns(search, matcher, views)):
+        turned = search.find(matcher, Probe(*views, turns), KEYPOINTS)
+        best = max(best, turned, key=lambda finding: finding.strength)
     search.add(best)
 
 
@@ -108,7 +119,9 @@ def negative(search: Search, matcher: Matcher) -> None:
             search.second,
             search.problem,
             search.filter,
+            search.maps,
             overlay=search.overlay,
+            seconds=search.seconds,
         )
         if matcher.invariant:
             upright(rival, matcher)

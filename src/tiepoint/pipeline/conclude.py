@@ -6,13 +6,15 @@ import numpy as np
 
 from tiepoint.core.result import Candidates, Result
 from tiepoint.core.view import SIDE_MULTIPLE
+from tiepoint.geometry.depth import find_depth
 from tiepoint.geometry.estimate import MIN_MATCHES, PLANAR_MODELS, Geometry
 from tiepoint.geometry.models import Essential, Planar
+from tiepoint.pipeline.ensembles import found_by
 from tiepoint.pipeline.search import Search
 from tiepoint.pipeline.shots import standard_shot
 
 
-def conclude(search: Search) -> Result:
+def conclude(search: Search, triangulate: bool = True) -> Result:
     """The geometry and its inliers if the verdict accepts them, and the reason either way."""
     geometry = search.geometry if search.verdict.accepted else None
     matches = search.matches
@@ -22,13 +24,20 @@ def conclude(search: Search) -> Result:
     if (inliers & (matches.correlations > 0)).sum() >= max(3 * MIN_MATCHES, inliers.sum() / 2):
         inliers &= matches.correlations > 0  # the rest are ten times less precise
     order = np.argsort(-scores, kind="stable")
+    depth = None
+    if triangulate and geometry and not isinstance(geometry.fit.model, Planar):
+        exif = search.first.image.camera, search.second.image.camera
+        depth = find_depth(geometry.fit, matches[order[inliers[order]]], search.problem, exif)
+    finders = found_by(matches, list(search.members.values()))[order] if search.members else None
     return Result(
         ok=geometry is not None,
         reason=_describe(geometry, search) if geometry else _refusal(search),
         confidence=search.verdict.confidence,
         candidates=Candidates(
-            *(a[order] for a in (matches.points0, matches.points1, scores, inliers))
+            matches.points0[order], matches.points1[order], scores[order], inliers[order], finders
         ),
+        members=tuple(search.members),
+        depth=depth,
         size0=search.first.size,
         size1=search.second.size,
         noise0=search.first.noise,

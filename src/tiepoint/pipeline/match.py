@@ -1,24 +1,20 @@
-"""The two public calls: `match` and `extract`."""
+"""The public calls on one pair."""
 
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from tiepoint.core.errors import InputError, check_choice, check_count
 from tiepoint.core.result import Result
 from tiepoint.core.threads import parallel_map
-from tiepoint.features.runtime import SHIPPED_WEIGHTS
-from tiepoint.filters import FILTERS
 from tiepoint.geometry.estimate import MODELS, Problem
 from tiepoint.io.cameras import read_camera
+from tiepoint.io.clouds import write_cloud
 from tiepoint.io.images import read_image, with_mask
-from tiepoint.matchers.registry import resolve
+from tiepoint.matchers.registry import resolve, weights_folder
 from tiepoint.pipeline.attempts import first_shot
 from tiepoint.pipeline.conclude import conclude
+from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.prepare import Prepared, prepare
-from tiepoint.pipeline.presets import PRESETS, Preset
-from tiepoint.pipeline.search import Search
 
 
 def match(
@@ -37,7 +33,10 @@ def match(
     preset: str = "default",
     method: Any = None,
     filter: str | None = None,
+    ensemble: str = "pool",
+    augment: Any = None,
     weights: str | os.PathLike[str] | None = None,
+    device: str = "cpu",
     seed: int = 0,
 ) -> Result:
     """Find tie points between two images, and the geometry that relates them.
@@ -51,11 +50,14 @@ def match(
         mask0, mask1: Images of the upright size; zero means "ignore".
         band0, band1, page0, page1: The one band, and the page or frame, to use, counted from 1.
         preset: fast, default or best: how long to go on trying.
-        method: net, sift, rootsift, orb, names joined by "+", a callable or a list of these, in
-            place of the preset's matchers. A callable takes two (H, W) uint8 views and returns
-            (points0, points1) or (points0, points1, scores) in their pixels.
+        method: In place of the preset's matchers: a name that `tiepoint methods` lists, a file of
+            matches or a callable; or several, joined by "+" or in a list. A callable takes two
+            (H, W) uint8 views and returns (points0, points1[, scores]) in their pixels.
         filter: none, ratio, adalam or learned. By default, the last two together.
-        weights: A folder written by `tiepoint train`.
+        ensemble: How several methods are combined: pool, agree, average, weighted or variance.
+        augment: Maps under which to match too, each as one more member, such as "flip,turn:30".
+        weights: A folder written by `tiepoint train`, or one with a pretrained method's files.
+        device: cpu or cuda, for the pretrained methods.
         seed: Of the random sampling. The same input and seed give the same result.
 
     Returns:
@@ -65,7 +67,7 @@ def match(
         InputError: For a file, array or option that cannot be used.
     """
     check_choice("model", model, MODELS)
-    plan = plan_search(preset, method, filter, weights)
+    plan = plan_search(preset, method, filter, weights, ensemble, augment, device)
     seed = check_count("seed", seed)
 
     first, second = prepare_pair((image0, mask0, band0, page0), (image1, mask1, band1, page1))
@@ -82,28 +84,6 @@ def match(
     return conclude(search)
 
 
-def plan_search(
-    preset: str | Preset = "default",
-    method: Any = None,
-    filter: str | None = None,
-    weights: str | os.PathLike[str] | None = None,
-) -> Callable[[Prepared, Prepared, Problem], Iterator[Search]]:
-    """Check these options of `match`. The result searches a pair, yielding after each attempt."""
-    plan = (
-        preset if isinstance(preset, Preset) else PRESETS[check_choice("preset", preset, PRESETS)]
-    )
-    keep = FILTERS[check_choice("filter", "auto" if filter is None else filter, FILTERS)]
-    folder = SHIPPED_WEIGHTS if weights is None else Path(weights)
-    chosen = None if method is None else resolve(method, folder)
-    matchers = {name: chosen or resolve(name, folder) for _, name in plan.steps}
-
-    def run(first: Prepared, second: Prepared, problem: Problem) -> Iterator[Search]:
-        search = Search(first, second, problem, keep)
-        return (search for _ in plan.run(search, matchers))
-
-    return run
-
-
 def extract(
     image: Any,
     *,
@@ -112,19 +92,23 @@ def extract(
     page: int | None = None,
     method: Any = None,
     weights: str | os.PathLike[str] | None = None,
+    device: str = "cpu",
 ) -> Prepared:
     """Read an image and compute its features once, for use in many calls of `match`.
 
     The options are those of `match`. The result is the same as with the image itself.
     """
-    matchers = resolve(
-        "net" if method is None else method, SHIPPED_WEIGHTS if weights is None else Path(weights)
-    )
+    members = resolve("net" if method is None else method, weights_folder(weights, method), device)
     prepared = _prepared(image, mask, band, page)
-    for matcher in matchers:
+    for matcher in (m for member in members for m in (member.matcher, member.matcher.scout) if m):
         if (shot := first_shot(prepared, matcher)).renderable:
             shot.describe(matcher)
     return prepared
+
+
+def save_cloud(path: str | os.PathLike[str], result: Result, image0: Any) -> None:
+    """Write a result's `depth` to a .ply file, in the colours of `image0`, the pair's first."""
+    write_cloud(path, result, image0.image if isinstance(image0, Prepared) else read_image(image0))
 
 
 def prepare_pair(first: tuple, second: tuple) -> list[Prepared]:

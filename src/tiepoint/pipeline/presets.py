@@ -1,6 +1,6 @@
 """Presets: which attempts to make, cheapest first, and when to stop."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tiepoint.geometry.verdict import Verdict
@@ -36,14 +36,14 @@ class Preset:
         precise = evidence.aligned_places >= self.places and evidence.slack < self.slack
         return precise and evidence.share > 0.5 and evidence.lead > 0.1 and verdict.confidence > 0.9
 
-    def run(self, search: Search, matchers: Mapping[str, Sequence[Matcher]]) -> Iterator[Attempt]:
-        """Make attempts until satisfied, yielding after each. `matchers` are those of a method."""
+    def run(self, search: Search, matcher_for: Callable[[str], Matcher]) -> Iterator[Attempt]:
+        """Make attempts until satisfied, yielding after each. `matcher_for` takes a method."""
         done = set()
         for attempt, method in self.steps:
-            for matcher in matchers[method]:
-                if attempt is rematch or (attempt, matcher) not in done:
-                    done.add((attempt, matcher))
-                    attempt(search, matcher)
+            matcher = matcher_for(method)
+            if attempt is rematch or (attempt, matcher) not in done:
+                done.add((attempt, matcher))
+                attempt(search, matcher)
             yield attempt
             if self.satisfied(search.verdict):
                 return

@@ -1,18 +1,23 @@
 """The state of one pair's search: the matches pooled so far, and what they amount to."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from tiepoint.core.features import Matches
 from tiepoint.core.threads import parallel_map, thread_count
-from tiepoint.filters import FILTERS, Filter
+from tiepoint.filters import Filter, locally_affine
+from tiepoint.geometry.depth import depth_zooms
 from tiepoint.geometry.estimate import MIN_MATCHES, Geometry, Problem, estimate
 from tiepoint.geometry.polish import INLIER_SIGMAS
 from tiepoint.geometry.refine import refine
 from tiepoint.geometry.verdict import Verdict, judge, weigh
-from tiepoint.matchers.base import Matcher, Proposals
+from tiepoint.matchers.base import Matcher, Proposals, Request
 from tiepoint.matchers.guided import guided_matches
 from tiepoint.pipeline import overlays
 from tiepoint.pipeline.pooling import merge, spread
@@ -54,12 +59,15 @@ class Search:
     """Attempts add to `pool`; `geometry` and `verdict` always describe it.
 
     `guided` holds the matches that were found with a geometry's help, and so cannot vouch for it.
+    `maps` are an augmentation's, for the views of each image. `members` are the searches of an
+    ensemble that this one combines. `seconds` is the time spent on each stage.
     """
 
     first: Prepared
     second: Prepared
     problem: Problem
     filter: Filter
+    maps: tuple[np.ndarray, np.ndarray] | None = None
     pool: Matches = field(default_factory=Matches.empty)
     guided: Matches = field(default_factory=Matches.empty)
     geometry: Geometry | None = None
@@ -67,6 +75,15 @@ class Search:
     overlay: overlays.Overlay | None = None
     # The overlaps that have been matched again already: a zoom, and an affine map.
     rematched: list[tuple[float, np.ndarray]] = field(default_factory=list)
+    members: dict[str, "Search"] = field(default_factory=dict)
+    seconds: Counter = field(default_factory=Counter)
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        """Count the block's time under `stage`."""
+        start = time.perf_counter()
+        yield
+        self.seconds.update({stage: time.perf_counter() - start})
 
     @property
     def images(self) -> tuple[Prepared, Prepared]:
@@ -87,7 +104,8 @@ class Search:
 
     def survey(self, matcher: Matcher, probes: Sequence[Probe], limit: int) -> list[float]:
         """The strength of each probe, by the quickest filter that tells true matches from false."""
-        return [found.strength for found in self._run(matcher, probes, limit, FILTERS["adalam"])]
+        findings = self._run(matcher.scout or matcher, probes, limit, locally_affine)
+        return [found.strength for found in findings]
 
     def find(self, matcher: Matcher, probe: Probe, limit: int) -> Finding:
         """Match a probe's views, with `limit` keypoints in the larger of the two."""
@@ -100,8 +118,18 @@ class Search:
             dict.fromkeys(shot for probe in probes for shot in (probe.first, probe.second))
         )
         shots.sort(key=lambda shot: -shot.view_area)
-        described = dict(
-            zip(shots, parallel_map(lambda s: s.describe(matcher), shots), strict=True)
+        with self.timed("describe"):
+            described = dict(
+                zip(
+                    shots,
+                    parallel_map(lambda s: self._augmented(s).describe(matcher), shots),
+                    strict=True,
+                )
+            )
+        zooms = (
+            partial(depth_zooms, self.problem)
+            if self.problem.camera0 and self.problem.camera1
+            else None
         )
 
         def one(probe: Probe) -> Finding:
@@ -109,12 +137,25 @@ class Search:
             # Keypoints are only comparable at about the same density.
             ratio = first.view_area / second.view_area
             limits = [max(round(limit * min(1, DENSER * r)), FEWEST) for r in (ratio, 1 / ratio)]
-            proposals = matcher.propose(
-                described[first], described[second], probe.turns, (limits[0], limits[1])
-            )
-            return Finding(proposals, self._uncovered(keep(proposals, (first.reach, second.reach))))
+            with self.timed("match"):
+                proposals = matcher.propose(
+                    described[first],
+                    described[second],
+                    Request(probe.turns, (limits[0], limits[1]), zooms),
+                )
+            with self.timed("filter"):
+                kept = keep(proposals, (first.reach, second.reach))
+            return Finding(proposals, self._uncovered(kept))
 
         return [one(probe) for probe in probes]
+
+    def _augmented(self, shot: Shot) -> Shot:
+        if self.maps is None:
+            return shot
+        # Views that were brought to one scale and angle must stay so.
+        side = int(shot.standard and shot.image is self.second)
+        changed = replace(shot, linear=self.maps[side] @ shot.linear)
+        return changed if changed.renderable else shot
 
     def _uncovered(self, matches: Matches) -> Matches:
         """Without the matches on logos, timestamps and frames."""
@@ -128,15 +169,18 @@ class Search:
         if not len(finding.matches):
             return
         self.pool = merge(self.pool, self.refine(spread(finding.matches, MAX_REFINED)))
-        self.geometry = estimate(self.pool, self.problem, self.geometry)
-        self._judge()
+        self._estimate(self.pool)
         if self.verdict.evidence.aligned_places >= MIN_MATCHES and finding.proposals.features:
             for _ in range(GUIDED_ROUNDS):
                 if not self._guide(finding.proposals):
                     break
         if self.geometry is not None and len(self.guided):
-            self.geometry = estimate(self.matches, self.problem, self.geometry)
-            self._judge()
+            self._estimate(self.matches)
+
+    def _estimate(self, matches: Matches) -> None:
+        with self.timed("estimate"):
+            self.geometry = estimate(matches, self.problem, self.geometry)
+        self.judge()
 
     def _guide(self, proposals: Proposals) -> bool:
         """Add matches around the inliers. Returns whether there were many to add."""
@@ -154,7 +198,8 @@ class Search:
         self.guided = merge(self.guided, found)
         return len(found) > 0.3 * len(anchors)
 
-    def _judge(self) -> None:
+    def judge(self) -> None:
+        """Weigh the geometry against the pool."""
         inliers = self.inliers(self.pool)
         self.verdict = Verdict()
         if self.geometry is not None and inliers.sum() >= MIN_MATCHES:
@@ -170,8 +215,8 @@ class Search:
         earlier = [self.overlay.matches] if self.overlay else []
         self.overlay = overlays.Overlay(Matches.join([graphic, *earlier]))
         self.pool, self.guided = self._uncovered(self.pool), Matches.empty()
-        self.geometry = estimate(self.pool, self.problem)
-        self._judge()
+        self.geometry = None
+        self._estimate(self.pool)
 
     def refine(self, matches: Matches) -> Matches:
         """Align matches at full resolution, dropping those that end up on ignored pixels."""
@@ -180,9 +225,10 @@ class Search:
         parts = np.array_split(
             np.arange(len(matches)), min(thread_count(), 1 + len(matches) // 200)
         )
-        refined = Matches.join(
-            parallel_map(lambda p: refine(matches[p], levels[0], levels[1], grain), parts)
-        )
+        with self.timed("refine"):
+            refined = Matches.join(
+                parallel_map(lambda p: refine(matches[p], levels[0], levels[1], grain), parts)
+            )
         ideal = self.problem.ideal(refined)
         usable = np.isfinite(ideal.points0 + ideal.points1).all(1)
         return refined[

@@ -12,7 +12,7 @@ from tiepoint.core.threads import parallel_map
 from tiepoint.core.transforms import corners, scales, transform
 from tiepoint.geometry.estimate import Problem
 from tiepoint.pipeline.conclude import conclude
-from tiepoint.pipeline.match import plan_search
+from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.prepare import Prepared, prepare
 from tiepoint.pipeline.search import Search
 from tiepoint.registration.grid import georeferenced_guess

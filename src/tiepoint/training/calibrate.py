@@ -16,11 +16,12 @@ from tiepoint.core.transforms import homogeneous, transform
 from tiepoint.geometry.estimate import Problem
 from tiepoint.geometry.models import Essential, Model, Planar
 from tiepoint.geometry.verdict import KINDS, WRONG_DEGREES, WRONG_PX, Evidence
-from tiepoint.pipeline.match import plan_search
+from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.prepare import prepare
 from tiepoint.pipeline.search import Search
 from tiepoint.training import sensors
-from tiepoint.training.pairs import Pictures, transfer
+from tiepoint.training.pairs import transfer
+from tiepoint.training.pictures import Pictures
 from tiepoint.training.posed import PosedPair, posed_pair
 from tiepoint.training.scenes import crop
 

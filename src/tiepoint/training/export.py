@@ -2,21 +2,25 @@
 
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
 from onnxruntime import quantization
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tiepoint.core.atomic import atomic_path
 from tiepoint.features.network import NETWORK_FILE
+from tiepoint.filters.learned import FILTER_FILE
+from tiepoint.matchers.spot import FINE_FILE, STAGE_FILES
 from tiepoint.training.model import Network, TurnConv, corner_map
+from tiepoint.training.outliers import INPUTS, OutlierNetwork
+from tiepoint.training.spot_model import MESSAGE, WIDTH, Spot
 
-FLOAT_FILE = "network.safetensors"
+Samples = Iterator[dict[str, np.ndarray]]
+
 OUTPUTS = ["corners", "fine", "coarse", "trust"]
 
 
@@ -65,10 +69,50 @@ def to_onnx(
         )
 
 
-def export_network(network: Network, images: Iterable[np.ndarray], folder: Path) -> None:
-    """Write the float weights and the int8 model, whose ranges are set on the inputs `images`."""
-    with atomic_path(folder / FLOAT_FILE) as path:
-        save_file({name: value.contiguous() for name, value in network.state_dict().items()}, path)
+def export_filter(network: OutlierNetwork, samples: Samples, folder: Path) -> None:
+    """Write the ONNX model. It is too small to gain from int8."""
+    sample = next(samples)
+    with atomic_path(folder / FILTER_FILE) as path:
+        axes = {name: {0: "matches"} for name in (*INPUTS, "logits", "corrections")}
+        to_onnx(network, {name: torch.from_numpy(sample[name]) for name in INPUTS}, path, axes)
+
+
+def export_spot(network: Spot, _: Samples, folder: Path) -> None:
+    """Write a model for each stage, and one for the fine stage."""
+
+    def free(name: str, first: int = 2) -> dict[int, str]:
+        return {first: f"{name}_rows", first + 1: f"{name}_columns"}
+
+    for k, name in enumerate(STAGE_FILES):
+        inputs = {
+            "own": torch.zeros(1, WIDTH, 6, 10),
+            "other": torch.zeros(1, WIDTH, 14, 8),
+            "coarse": torch.ones(()),
+        }
+        inputs |= {"message": torch.zeros(1, MESSAGE, 6, 10)} if k else {}
+        axes = {key: free(key) if key != "coarse" else {} for key in (*inputs, "tokens")}
+        with atomic_path(folder / name) as path:
+            to_onnx(
+                network.stages[k],
+                inputs,
+                path,
+                axes | {key: free(key, 1) for key in ("descriptors", "queries")},
+            )
+    inputs = {"maps0": torch.zeros(1, 32, 12, 20), "maps1": torch.zeros(1, 32, 28, 16)}
+    axes = {key: free(key) for key in inputs}
+    shapes = {"points0": (2,), "points1": (2,), "affines": (2, 2), "evidence": (1,)}
+    inputs |= {key: torch.zeros(1, 7, *shape) for key, shape in shapes.items()}
+    with atomic_path(folder / FINE_FILE) as path:
+        to_onnx(
+            network.fine,
+            inputs,
+            path,
+            axes | {key: {1: "matches"} for key in (*shapes, "placed", "log_sigmas", "logits")},
+        )
+
+
+def export_network(network: Network, samples: Samples, folder: Path) -> None:
+    """Write the int8 model, whose ranges are set on the `samples`."""
     axes = {"image": {2: "height", 3: "width"}}
     axes |= {name: {1: f"{name}_rows", 2: f"{name}_columns"} for name in OUTPUTS}
     with tempfile.TemporaryDirectory() as scratch, atomic_path(folder / NETWORK_FILE) as path:
@@ -78,7 +122,7 @@ def export_network(network: Network, images: Iterable[np.ndarray], folder: Path)
         quantization.quantize_static(
             plain,
             path,
-            _Calibration(images),
+            _Calibration(sample["images"][0] for sample in samples),
             quant_format=quantization.QuantFormat.QOperator,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,

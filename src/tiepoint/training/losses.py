@@ -13,6 +13,12 @@ TRUST_WEIGHT = 0.5
 _NATIVE_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
+def half_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
+    """bfloat16, only where the processor has it: emulated, it is slower than float32."""
+    native = torch.cuda.is_bf16_supported() if device.type == "cuda" else _NATIVE_BFLOAT16
+    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and native)
+
+
 def sample(maps: Tensor, points: Tensor, stride: int) -> Tensor:
     """Bilinear values (B, N, C) of `maps` (B, C, H/stride, W/stride) at pixels (B, N, 2)."""
     size = points.new_tensor([maps.shape[3], maps.shape[2]]) * stride
@@ -24,9 +30,7 @@ def sample(maps: Tensor, points: Tensor, stride: int) -> Tensor:
 def pair_loss(network: Network, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The loss on a batch of `make_sample`s, and the share of points that are matched right."""
     images = batch["images"].flatten(0, 1)[:, None].contiguous(memory_format=torch.channels_last)
-    # Only where the processor has bfloat16: emulated, it is slower than float32.
-    halved = torch.cuda.is_bf16_supported() if images.is_cuda else _NATIVE_BFLOAT16
-    with torch.autocast(images.device.type, torch.bfloat16, enabled=halved):
+    with half_precision(images.device):
         outputs = network(images)
     corners, fine, coarse, trust = (values.float() for values in outputs)
     points, valid = batch["points"].flatten(0, 1), batch["valid"].flatten()

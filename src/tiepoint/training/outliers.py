@@ -1,6 +1,5 @@
 """The outlier-removal network, and its training on the real matcher's output."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,20 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tiepoint.core.atomic import atomic_path
-from tiepoint.filters.learned import FILTER_FILE, NEIGHBOURS, filter_inputs
-from tiepoint.matchers.base import Matcher
+from tiepoint.core.errors import InputError
+from tiepoint.filters.learned import NEIGHBOURS, THRESHOLD, filter_inputs
+from tiepoint.matchers.base import Request
+from tiepoint.matchers.registry import resolve
 from tiepoint.pipeline.attempts import first_shot
 from tiepoint.pipeline.prepare import prepare
-from tiepoint.training.export import to_onnx
-from tiepoint.training.pairs import Pictures
+from tiepoint.training.pictures import Pictures
 from tiepoint.training.posed import posed_pair
 
 WIDTH = 24
 RIGHT_PX, WRONG_PX = 4.0, 8.0  # matches in between take no part in the loss
 RIDGE = 0.15  # pulls a local affine map towards the first guess
-
-Example = tuple[dict[str, Tensor], Tensor]
+INPUTS = ("own", "neighbours", "offsets")
+TRIES = 20
 
 
 class Round(nn.Module):
@@ -90,51 +89,34 @@ def _size(x: Tensor, y: Tensor) -> Tensor:
     return (x * x + y * y + 1e-3).log() / 2
 
 
-def make_examples(
-    pictures: Pictures, matcher: Matcher, rng: np.random.Generator
-) -> Iterator[Example]:
-    """Inputs and true errors from one scene: at the right turn, and sometimes at a wrong one."""
-    pair = posed_pair(pictures, rng, degrees=75)
-    shots = [first_shot(prepare(image), matcher) for image in pair.images]
-    first, second = (shot.describe(matcher) for shot in shots)
-    for turns in [0] if rng.random() < 0.75 else [0, int(rng.integers(1, 4))]:
-        found = matcher.propose(first, second, turns, (int(rng.choice([768, 2048])),) * 2)
+def filter_sample(
+    backbone: Path, pictures: Pictures, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """`filter_inputs` and true `errors` for one scene, sometimes matched at a wrong turn."""
+    matcher = resolve("net", backbone)[0].matcher
+    for _ in range(TRIES):
+        pair = posed_pair(pictures, rng, degrees=75)
+        shots = [first_shot(prepare(image), matcher) for image in pair.images]
+        request = Request(
+            0 if rng.random() < 0.8 else int(rng.integers(1, 4)),
+            [(768, 768), (2048, 2048)][rng.integers(2)],
+        )
+        found = matcher.propose(shots[0].describe(matcher), shots[1].describe(matcher), request)
         if len(found.matches) > NEIGHBOURS:
             matches, inputs = filter_inputs(found, shots[1].reach)
-            errors = torch.from_numpy(pair.errors(matches.points0, matches.points1))
-            yield {name: torch.from_numpy(value) for name, value in inputs.items()}, errors
+            return inputs | {"errors": pair.errors(matches.points0, matches.points1)}
+    raise InputError("the pictures have too little detail to train the filter on")
 
 
-def fit_filter(examples: list[Example], steps: int, rng: np.random.Generator) -> OutlierNetwork:
-    """Minimise the cross-entropy, one pair a step."""
-    network = OutlierNetwork()
-    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.02)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 0.005, total_steps=steps, pct_start=0.05
+def filter_loss(network: OutlierNetwork, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The cross-entropy on a batch of one `filter_sample`, and the share of right decisions."""
+    errors = batch["errors"][0]
+    logits, _ = network(*(batch[name][0] for name in INPUTS))
+    right = errors < RIGHT_PX
+    # Where true matches are few, each is worth more.
+    worth = (right.numel() / (2 * right.sum() + 20)).clamp(1, 9).sqrt()
+    counted = (right | (errors > WRONG_PX)).float()
+    loss = F.binary_cross_entropy_with_logits(logits, right.float(), counted, pos_weight=worth)
+    return loss, (((logits.sigmoid() > THRESHOLD) == right) * counted).sum() / (
+        counted.sum() + 1e-9
     )
-    for index in rng.integers(len(examples), size=steps):
-        inputs, errors = examples[index]
-        right = errors < RIGHT_PX
-        # Where true matches are few, each is worth more.
-        worth = (right.numel() / (2 * right.sum() + 20)).clamp(1, 9).sqrt()
-        logits, _ = network(**inputs)
-        counted = (right | (errors > WRONG_PX)).float()
-        loss = F.binary_cross_entropy_with_logits(logits, right.float(), counted, pos_weight=worth)
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(network.parameters(), 1)
-        optimizer.step()
-        schedule.step()
-    return network
-
-
-def export_filter(network: OutlierNetwork, example: Example, folder: Path) -> None:
-    """Write the ONNX model. It is too small to gain from int8."""
-    inputs = example[0]
-    with atomic_path(folder / FILTER_FILE) as path:
-        to_onnx(
-            network,
-            inputs,
-            path,
-            {name: {0: "matches"} for name in [*inputs, "logits", "corrections"]},
-        )

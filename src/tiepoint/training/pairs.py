@@ -1,6 +1,5 @@
 """Training pairs: two renderings of one scene, with true correspondences and corner targets."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -9,22 +8,25 @@ import numpy as np
 from tiepoint.core.transforms import turn
 from tiepoint.features.contrast import normalize_contrast
 from tiepoint.training import sensors
+from tiepoint.training.pictures import Pictures
+from tiepoint.training.rgbd import NOWHERE, real_views
 from tiepoint.training.scenes import Scene, Viewpoint, cast_rays, make_scene, shade
 
 SIDE = 192
 POINTS = 176
-ALIGNED_SHARE = 0.07
-MODALITY_SHARE = 0.07
-NOISY_SHARE = 0.35
 MAX_NOISE = 0.22
 
 
 @dataclass(frozen=True)
-class Pictures:
-    """uint8 RGB photos, and pairs of pictures of one place that share a pixel grid."""
+class Shares:
+    """How often a pair is a real aligned one, has one view's tones changed, and is noisy."""
 
-    photos: Sequence[np.ndarray]
-    aligned: Sequence[tuple[np.ndarray, np.ndarray]] = ()
+    aligned: float = 0.07
+    modality: float = 0.07
+    noisy: float = 0.35
+
+
+USUAL = Shares()
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,11 @@ def _grey(albedo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return cv2.transform(albedo, rng.dirichlet([2.5, 2.5, 2.5])[None])
 
 
-def lit_scene(pictures: Pictures, rng: np.random.Generator, side: int) -> tuple[Scene, list]:
+def lit_scene(
+    pictures: Pictures, rng: np.random.Generator, side: int, shares: Shares = USUAL
+) -> tuple[Scene, list]:
     """A scene, and its lit grey texture as each of the two views sees it."""
-    if pictures.aligned and rng.random() < ALIGNED_SHARE:
+    if pictures.aligned and rng.random() < (0.5 if pictures.even else shares.aligned):
         pair = pictures.aligned[int(rng.integers(len(pictures.aligned)))]
         size = min(pair[0].shape[:2])
         y, x = (rng.integers(extent - size + 1) for extent in pair[0].shape[:2])
@@ -87,30 +91,54 @@ def lit_scene(pictures: Pictures, rng: np.random.Generator, side: int) -> tuple[
     if rng.random() < 0.4:
         light = _light(scene, rng)
     second = _grey(scene.albedo, rng) * light
-    if rng.random() < MODALITY_SHARE:
+    if rng.random() < shares.modality:
         second = sensors.change_modality(second, rng)
     return scene, [first, second]
 
 
-def render_pair(pictures: Pictures, rng: np.random.Generator, side: int = SIDE) -> list[Rendering]:
+def render_pair(
+    pictures: Pictures, rng: np.random.Generator, side: int = SIDE, shares: Shares = USUAL
+) -> list[Rendering]:
     """Two (side, side) views of a new scene, at about the same scale and angle."""
-    scene, textures = lit_scene(pictures, rng, side)
-    return photograph(scene, textures, _viewpoints(rng, len(scene.height), side), rng, side)[
-        :: rng.choice([-1, 1])
-    ]
+    wanted = pictures.frames and rng.random() < 1 / (2 + bool(pictures.aligned))
+    if wanted and (real := real_views(pictures.frames, rng, side)):
+        return _sensed([(*view[:2], _grey(view[2], rng)) for view in real], rng, shares)
+    scene, textures = lit_scene(pictures, rng, side, shares)
+    return photograph(
+        scene, textures, _viewpoints(rng, len(scene.height), side), rng, side, shares
+    )[:: rng.choice([-1, 1])]
 
 
 def photograph(
-    scene: Scene, textures: list, viewpoints: list[Viewpoint], rng: np.random.Generator, side: int
+    scene: Scene,
+    textures: list,
+    viewpoints: list[Viewpoint],
+    rng: np.random.Generator,
+    side: int,
+    shares: Shares = USUAL,
 ) -> list[Rendering]:
     """Each of `lit_scene`'s textures from its viewpoint, through a random sensor."""
-    kind = str(rng.choice(sensors.NOISE_KINDS, p=sensors.NOISE_SHARES))
-    sigma = rng.uniform(0.02, MAX_NOISE) if rng.random() < NOISY_SHARE else 0.0
-    renderings = []
+    views = []
     for viewpoint, texture in zip(viewpoints, textures, strict=True):
         surface = cast_rays(scene, viewpoint, side)
         u, v = surface[..., 0].copy(), surface[..., 1].copy()
-        clean = cv2.remap(texture, u, v, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REFLECT)
+        views.append(
+            (
+                viewpoint,
+                surface,
+                cv2.remap(texture, u, v, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REFLECT),
+            )
+        )
+    return _sensed(views, rng, shares)
+
+
+def _sensed(
+    views: list[tuple[Viewpoint, np.ndarray, np.ndarray]], rng: np.random.Generator, shares: Shares
+) -> list[Rendering]:
+    kind = str(rng.choice(sensors.NOISE_KINDS, p=sensors.NOISE_SHARES))
+    sigma = rng.uniform(0.02, MAX_NOISE) if rng.random() < shares.noisy else 0.0
+    renderings = []
+    for viewpoint, surface, clean in views:
         pixels = sensors.blur(sensors.expose(clean, rng), rng)
         clean = np.minimum(clean, 1.3)  # what is burnt out has no corners
         # Noise is capped by the contrast, so that the pair keeps something to learn from.
@@ -129,7 +157,7 @@ def transfer(
     points = target.viewpoint.project(surface)
     x, y = points[..., 0], points[..., 1]
     last = len(target.pixels) - 3
-    inside = (x > 2) & (y > 2) & (x < last) & (y < last)
+    inside = (surface[..., 0] > NOWHERE / 100) & (x > 2) & (y > 2) & (x < last) & (y < last)
     seen = cv2.remap(target.surface, points, None, cv2.INTER_LINEAR) - surface  # type: ignore[call-overload]
     return points, inside, inside & (np.hypot(seen[..., 0], seen[..., 1]) < tolerance)
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from tiepoint.core.camera import Camera
 from tiepoint.core.image import Image
-from tiepoint.training.pairs import Pictures, Rendering, lit_scene, photograph, transfer
+from tiepoint.training.pairs import Rendering, lit_scene, photograph, transfer
+from tiepoint.training.pictures import Pictures
 from tiepoint.training.scenes import Viewpoint
 
 SIDE = 480

@@ -1,33 +1,31 @@
 """Refit what depends on the shipped network, in place: `python -m tiepoint.training.refit`."""
 
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 import typer
 from rich.progress import track
 
 from tiepoint.features.runtime import SHIPPED_WEIGHTS
 from tiepoint.geometry.verdict import CALIBRATION
-from tiepoint.matchers.registry import resolve
-from tiepoint.training import calibrate, outliers
-from tiepoint.training.recipe import load_pictures
+from tiepoint.training import calibrate
+from tiepoint.training.pictures import load_pictures
+from tiepoint.training.recipe import RECIPES, train_network
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
 @app.command("filter")
-def refit_filter(images: Path, aligned: Path, pairs: int = 600, steps: int = 8000) -> None:
-    """Train the outlier-removal network on the matcher's output for rendered scenes."""
-    pictures, rng = load_pictures(images, aligned, print), np.random.default_rng(0)
-    torch.manual_seed(0)
-    [matcher] = resolve("net", SHIPPED_WEIGHTS)
-    examples = [
-        example
-        for _ in track(range(pairs), "matching")
-        for example in outliers.make_examples(pictures, matcher, rng)
-    ]
-    outliers.export_filter(outliers.fit_filter(examples, steps, rng), examples[0], SHIPPED_WEIGHTS)
+def refit_filter(images: Path, aligned: Path, steps: int = 1000) -> None:
+    """Train the outlier-removal network further, on the shipped network's matches."""
+    with tempfile.TemporaryDirectory() as out:
+        run = train_network(load_pictures(images, aligned, print), Path(out), steps, name="filter")
+        for _ in track(run, "training", steps + 1):
+            pass
+        for file in RECIPES["filter"].files:
+            shutil.copyfile(Path(out, file), SHIPPED_WEIGHTS / file)
 
 
 @app.command("verdict")

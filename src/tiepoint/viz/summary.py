@@ -32,6 +32,18 @@ def summarize(result: Result) -> str:
     if result.R is not None:
         turn = np.degrees(np.arccos(np.clip((np.trace(result.R) - 1) / 2, -1, 1)))
         lines.append(f"The camera turned by {turn:.2f} degrees.")
+    if (depth := result.depth) is not None and np.isfinite(depth.errors).any():
+        sources = {"camera": "as given", "exif": "from EXIF", "F": "from F", "assumed": "assumed"}
+        focals = (
+            f"{K[0, 0]:.0f} px {sources[source]}"
+            for K, source in ((depth.K0, depth.focal0), (depth.K1, depth.focal1))
+        )
+        quality = f"{np.nanmedian(depth.errors):.2f} px, parallax {np.median(depth.parallax):.1f}"
+        lines.append(f"In 3D: median error {quality} degrees.")
+        lines.append(f"Focal length: {' and '.join(dict.fromkeys(focals))}.")
+    if result.ok and result.found_by is not None:
+        shares = zip(result.members, result.found_by.sum(0), strict=True)
+        lines.append(f"Found by: {', '.join(f'{name} {count}' for name, count in shares)}.")
     for name, noise in (("A", result.noise0), ("B", result.noise1)):
         if noise.kind != "none":
             lines.append(f"Noise in {name}: {noise.kind}, level {noise.level:.2f}.")

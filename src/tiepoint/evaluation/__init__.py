@@ -1,0 +1,1 @@
+"""Scoring methods on pairs whose truth is known."""

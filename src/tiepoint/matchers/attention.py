@@ -1,0 +1,101 @@
+"""Spot-guided attention and its gradient: each cell attends to a few cells of the other image.
+
+A graph could only do this through a dense product or a large gather.
+"""
+
+import numpy as np
+
+from tiepoint.core.compiled import dot, kernel
+
+TOTAL_GAIN = 0.25
+EVEN_PRIOR = np.float32(0.25)
+
+
+@kernel
+def _shares(
+    query: np.ndarray, values: np.ndarray, keys: np.ndarray, priors: np.ndarray, shares: np.ndarray
+) -> tuple[int, np.float32]:
+    """Fill `shares` with prior × exp(query · value), normalised. Returns the count and sum."""
+    count, total = 0, np.float32(1e-30)
+    while count < len(keys) and keys[count] >= 0:
+        shares[count] = priors[count] * np.exp(dot(query, values[keys[count]]))
+        total += shares[count]
+        count += 1
+    for n in range(count):
+        shares[n] /= total
+    return count, total
+
+
+@kernel
+def attend(
+    queries: np.ndarray, values: np.ndarray, keys: np.ndarray, priors: np.ndarray
+) -> np.ndarray:
+    """(N, D + 2) for queries (N, D), the other image's descriptors (M, D), and `Spots`' arrays.
+
+    The columns are the mean descriptor under the attention, a quarter of the log of the attention's
+    total weight, and its mean prior.
+    """
+    depth = values.shape[1]
+    read, shares = (
+        np.zeros((len(queries), depth + 2), np.float32),
+        np.empty(keys.shape[1], np.float32),
+    )
+    for p in range(len(queries)):
+        count, total = _shares(queries[p], values, keys[p], priors[p], shares)
+        row = read[p]
+        for n in range(count):
+            share, value = shares[n], values[keys[p, n]]
+            for k in range(depth):
+                row[k] += share * value[k]
+            row[depth + 1] += share * priors[p, n]
+        row[depth] = TOTAL_GAIN * np.log(total)
+    return read
+
+
+@kernel
+def attend_backward(
+    queries: np.ndarray,
+    values: np.ndarray,
+    keys: np.ndarray,
+    priors: np.ndarray,
+    read: np.ndarray,
+    slopes: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gradients of `queries` and `values`, given `attend`'s result `read` and its `slopes`."""
+    depth = values.shape[1]
+    to_queries, to_values, shares = (
+        np.zeros_like(queries),
+        np.zeros_like(values),
+        np.empty(keys.shape[1], np.float32),
+    )
+    for p in range(len(queries)):
+        count, _ = _shares(queries[p], values, keys[p], priors[p], shares)
+        query, slope, to_query = queries[p], slopes[p, :depth], to_queries[p]
+        by_total, by_prior = np.float32(TOTAL_GAIN) * slopes[p, depth], slopes[p, depth + 1]
+        common = by_total - dot(slope, read[p, :depth]) - by_prior * read[p, depth + 1]
+        for n in range(count):
+            share, value, to_value = shares[n], values[keys[p, n]], to_values[keys[p, n]]
+            to_logit = share * (dot(slope, value) + by_prior * priors[p, n] + common)
+            for k in range(depth):
+                to_query[k] += to_logit * value[k]
+            for k in range(depth):
+                to_value[k] += share * slope[k] + to_logit * query[k]
+    return to_queries, to_values
+
+
+def attend_everywhere(queries: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`attend` without spots, for comparison: every cell is a key, of one prior."""
+    read = []
+    for rows in np.array_split(queries, 1 + len(queries) // 256):
+        weights = EVEN_PRIOR * np.exp(rows @ values.T)
+        total = weights.sum(1, keepdims=True)
+        read.append(
+            np.hstack(
+                [
+                    weights @ values / total,
+                    TOTAL_GAIN * np.log(total),
+                    np.full_like(total, EVEN_PRIOR),
+                ]
+            )
+        )
+    return np.vstack(read)

@@ -1,22 +1,40 @@
 """The networks and their training. Skipped without the `train` extra."""
 
+from dataclasses import replace
+from pathlib import Path
+
+import cv2
 import numpy as np
 import pytest
 from scenes import DATA, LEFT, RIGHT, grey, picture
+from views import write_tum
 
 import tiepoint
 from tiepoint.core.transforms import cross_matrix, homogeneous
+from tiepoint.core.view import View
 from tiepoint.features.contrast import normalize_contrast
+from tiepoint.features.grid import grid_of
+from tiepoint.features.network import network_maps
 from tiepoint.features.runtime import SHIPPED_WEIGHTS, load_network
-from tiepoint.training.pairs import Pictures, make_sample, transfer
+from tiepoint.matchers import cells
+from tiepoint.matchers.registry import resolve
+from tiepoint.training.pairs import make_sample, render_pair, transfer
+from tiepoint.training.pictures import Pictures, load_pictures
 from tiepoint.training.posed import posed_pair
 
 torch, onnx = pytest.importorskip("torch"), pytest.importorskip("onnx")
-export, model, recipe = (
-    pytest.importorskip(f"tiepoint.training.{name}") for name in ("export", "model", "recipe")
+export, model, recipe, spot_losses, spot_model = (
+    pytest.importorskip(f"tiepoint.training.{name}")
+    for name in ("export", "model", "recipe", "spot_losses", "spot_model")
 )
 PICTURES = Pictures([picture("left"), picture("astronaut")])
 IMAGE = normalize_contrast(grey("camera")[:256, 128:320] / np.float32(255))[None, None]
+
+
+@pytest.fixture(autouse=True)
+def few_pairs(monkeypatch):
+    monkeypatch.setattr(recipe, "CALIBRATION_PAIRS", 4)
+    monkeypatch.setattr(recipe, "VALIDATION_PAIRS", 2)
 
 
 @torch.no_grad()
@@ -68,7 +86,6 @@ def test_rendered_scenes_obey_their_pose(seed):
 
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):
     monkeypatch.setattr("tiepoint.training.loop.CHECKPOINT_STEPS", 2)
-    monkeypatch.setattr(recipe, "CALIBRATION_PAIRS", 2)
     whole = list(recipe.train_network(PICTURES, tmp_path / "whole", 4, batch=1))
     for progress in recipe.train_network(PICTURES, tmp_path / "broken", 4, batch=1):
         if progress.step == 3:
@@ -80,9 +97,90 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):
         list(recipe.train_network(PICTURES, tmp_path / "broken", 4, batch=2))
 
 
-def test_the_command_writes_weights_that_match(run):
-    status, *_ = run(
-        "train", "--images", DATA, "--weights", SHIPPED_WEIGHTS, "--steps=2", "-o", "w"
-    )
+@pytest.mark.parametrize("name", recipe.RECIPES)
+def test_the_command_fine_tunes_each_network(run, name):
+    status, _, err = run("train", "--images", DATA, "--network", name, "--steps=2", "--batch=1")
     assert status == 0
-    assert tiepoint.match(LEFT, RIGHT, weights="w").ok
+    assert err.count("validation score") == 2
+    options = {"method": "spot" if name == "spot" else "net", "filter": "learned", "preset": "fast"}
+    tuned, shipped = (tiepoint.match(LEFT, RIGHT, weights=w, **options) for w in ("weights", None))
+    assert tuned.ok
+    assert not np.array_equal(tuned.F, shipped.F)
+    assert recipe.load_network(Path("weights"), name)
+
+
+def test_posed_frames_give_true_correspondences(run):
+    write_tum(Path("frames"), 4)
+    pictures = load_pictures(None, None, print, Path("frames"))
+    pictures, real = replace(pictures, photos=[np.zeros((99, 99, 3), np.uint8)]), 0
+    for seed in range(12):
+        first, second = render_pair(pictures, np.random.default_rng(seed))
+        if first.viewpoint.nearness:  # rendered scenes have none
+            there, _, visible = transfer(first.surface, second)
+            moved = cv2.remap(second.clean, there, None, cv2.INTER_LINEAR)
+            assert visible.mean() > 0.2
+            assert np.corrcoef(moved[visible], first.clean[visible])[0, 1] > 0.9
+            real += 1
+    assert real > 2
+    assert run("train", "--rgbd=frames", "--steps=2", "--batch=2")[0] == 0
+
+
+def test_held_out_pictures_are_not_trained_on():
+    training, validation = Pictures(list(range(25)), [1, 2]).split()
+    assert (validation.photos, validation.aligned) == ([9, 19], [1, 2])
+    assert sorted(training.photos + validation.photos) == list(range(25))
+
+
+def test_the_gradient_of_spot_attention_is_that_of_masked_full_attention():
+    torch.manual_seed(0)
+    queries, values = (
+        torch.nn.functional.normalize(torch.randn(1, 48, 16), dim=2).requires_grad_() for _ in "01"
+    )
+    own, other = (x.detach().numpy().reshape(6, 8, 16) for x in (queries, values))
+    spots = cells.find_spots(own, cells.dual_softmax(own, other)[0], other.shape, 3, 2)
+    priors = torch.zeros(48, 48).scatter_add(
+        1, torch.tensor(spots.keys).clamp(min=0).long(), torch.tensor(spots.priors)
+    )
+    logits = 5 * queries @ values.mT + priors.log()
+    shares = logits.softmax(2)
+    dense = torch.cat(
+        [shares @ values, logits.logsumexp(2, True) / 4, (shares * priors).sum(2, True)], 2
+    )
+    slopes = torch.randn(dense.shape)
+    sparse = spot_model.SpotAttention.apply(5 * queries, values, [spots])
+    for ours, theirs in zip(
+        *(torch.autograd.grad(x, (queries, values), slopes) for x in (sparse, dense)), strict=True
+    ):
+        assert torch.allclose(ours, theirs, atol=1e-4)
+
+
+@torch.no_grad()
+def test_the_onnx_transformer_follows_the_pytorch_one():
+    views = (
+        View(grey(name)[200:344, 300:508].copy(), None, np.eye(3)) for name in ("left", "right")
+    )
+    grids = [grid_of(network_maps(view, SHIPPED_WEIGHTS)) for view in views]
+    network, tokens = (
+        recipe.load_network(SHIPPED_WEIGHTS, "spot").eval(),
+        [grid.tokens for grid in grids],
+    )
+    exact = spot_losses.run_stages(network, torch.tensor(np.stack(tokens)))[-1].numpy()
+    # A near tie between two spots can fall either way, and changes a few cells.
+    assert np.quantile(np.abs(resolve("spot")[0].matcher.descriptors(tokens) - exact), 0.95) < 1e-3
+
+    rng = np.random.default_rng(0)
+    points = rng.uniform(0, 144, (50, 2))
+    inputs = {
+        "maps0": grids[0].fine,
+        "maps1": grids[1].fine[:, 2:],
+        "points0": points,
+        "points1": points - 3,
+        "affines": rng.normal(np.eye(2), 0.1, (50, 2, 2)),
+        "evidence": -rng.random((50, 1)),
+    }
+    inputs = {name: values[None].astype(np.float32) for name, values in inputs.items()}
+    exact = network.fine(*map(torch.tensor, inputs.values()))
+    for a, b in zip(
+        exact, load_network(SHIPPED_WEIGHTS / "spot-fine.onnx").run(None, inputs), strict=True
+    ):
+        assert np.allclose(a, b, atol=1e-2)

@@ -12,7 +12,7 @@ SIDE = 480
 CAMERA = Camera(600, 600, 239.5, 239.5)
 
 
-def photograph(folder, names):
+def photograph(folder, names, depths=None):
     """Write views of one relief, from along an arc. Returns each one's (R, t), world to camera."""
     albedo = cv2.resize(picture("left"), (800, 800), interpolation=cv2.INTER_CUBIC)
     scene, poses = Scene(albedo, 35 * smooth_noise(np.random.default_rng(1), 800, 6)), {}
@@ -24,5 +24,33 @@ def photograph(folder, names):
         pixels = cv2.remap(albedo, surface[..., :2].copy(), None, cv2.INTER_CUBIC)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         PIL.Image.fromarray(pixels).save(folder / name, quality=95)
+        if depths is not None:
+            depths[name] = (surface * [1, 1, -1] - eye) @ R[2]
         poses[name] = R, -R @ eye
     return poses
+
+
+def quaternion(R):
+    """Scalar first."""
+    vector = cv2.Rodrigues(R)[0].ravel()
+    angle = np.linalg.norm(vector)
+    return [np.cos(angle / 2), *(vector / angle * np.sin(angle / 2))]
+
+
+def write_tum(folder, count):
+    """Write frames with depth and pose in TUM's layout, at a scene unit of 1 cm."""
+    names, depths = [f"rgb/{k}.png" for k in range(count)], {}
+    poses = photograph(folder, names, depths)
+    (folder / "depth").mkdir()
+    track = []
+    for k, (name, (R, t)) in enumerate(poses.items()):
+        PIL.Image.fromarray(np.rint(depths[name] * 50).astype(np.uint16)).save(
+            folder / f"depth/{k}.png"
+        )
+        track.append([k + 0.01, *(-R.T @ t / 100), *np.roll(quaternion(R.T), -1)])
+    np.savetxt(folder / "groundtruth.txt", track, header="timestamp tx ty tz qx qy qz qw")
+    for stream in ("rgb", "depth"):
+        (folder / f"{stream}.txt").write_text(
+            "".join(f"{k}.0 {stream}/{k}.png\n" for k in range(count))
+        )
+    (folder / "camera.txt").write_text("600,600,239.5,239.5")

@@ -32,6 +32,8 @@ def to_image(decoded: Decoded, mask: Any = None) -> Image:
     bands = np.abs(decoded.bands) if decoded.bands.dtype.kind == "c" else decoded.bands
     valid = decoded.valid
     if bands.dtype.kind == "f":
+        with np.errstate(over="ignore"):  # what only a long double can hold counts as infinite
+            bands = bands.astype(float) if bands.itemsize > 8 else bands
         finite = np.isfinite(bands)
         if (filled := finite.any((0, 1))).any() and not filled.all():
             bands, finite = bands[..., filled], finite[..., filled]

@@ -28,7 +28,7 @@ def read_columns(
     path: str | os.PathLike[str], names: Sequence[str]
 ) -> Iterator[tuple[str, list[str]]]:
     """The named columns of a CSV or tab-separated file with a header, in the order of `names`."""
-    lines = read_lines(path)
+    lines = read_lines(path, tabbed=True)
     where, header = next(lines, (str(path), ""))
     delimiter = max(",\t;", key=header.count)
     found = [

@@ -25,7 +25,7 @@ def locally_affine(found: Proposals, areas: tuple[float, float]) -> Matches:
 def auto(found: Proposals, areas: tuple[float, float], weights: Path) -> Matches:
     """What AdaLAM keeps and, unless that is plenty, what the learned filter keeps too."""
     kept = locally_affine(found, areas)
-    if len(kept) > PLENTY:
+    if len(kept) > min(PLENTY, max(PLENTY / 3, len(found.matches) / 5)):
         return kept
     more = learned.learned(found, areas, weights)
     return Matches.join([more, kept[~np.isin(kept.points0 @ [1, 1j], more.points0 @ [1, 1j])]])

@@ -1,6 +1,7 @@
 """The ways of looking for matches. Each does nothing where it cannot help."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -14,6 +15,7 @@ Attempt = Callable[[Search, Matcher], None]
 
 KEYPOINTS = 1536
 PROBE_KEYPOINTS = 768
+GLIMPSE_ZOOM, GLIMPSE_KEYPOINTS, GLIMPSE_MATCHES = 0.62, 640, 240
 INVARIANT_ZOOM = 1.5  # SIFT and ORB find their own scales, and need the finest
 CLEAR_STRENGTH = 100
 MIN_STRENGTH = 3.5
@@ -45,6 +47,17 @@ def _lost(search: Search, matcher: Matcher) -> bool:
 def first_shot(image: Prepared, matcher: Matcher) -> Shot:
     """The view that every search begins with."""
     return standard_shot(image, INVARIANT_ZOOM if matcher.invariant else 1)
+
+
+def glimpse(search: Search, matcher: Matcher) -> None:
+    """Small views and few points, which is enough for most upright pairs."""
+    views = standard_shot(search.first, GLIMPSE_ZOOM), standard_shot(search.second, GLIMPSE_ZOOM)
+    if not (matcher.invariant or matcher.scout) and all(shot.renderable for shot in views):
+        found = search.find(matcher, Probe(*views), GLIMPSE_KEYPOINTS)
+        if len(found.matches) >= GLIMPSE_MATCHES // 4:
+            search.add(
+                replace(found, proposals=replace(found.proposals, features=None)), GLIMPSE_MATCHES
+            )
 
 
 def best_turns(
@@ -170,14 +183,23 @@ def rematch(search: Search, matcher: Matcher, zoom: float = 1) -> None:
     to_second = overall_map(guide)
     if np.linalg.det(to_second) <= 0:
         return
-    for earlier_zoom, earlier in search.rematched:
+    for *how, earlier in search.rematched:
         change = np.linalg.solve(earlier[:2, :2], to_second[:2, :2]) - np.eye(2)
-        if earlier_zoom == zoom and np.abs(change).max() < SAME_MAP:
+        if how == [matcher, zoom] and np.abs(change).max() < SAME_MAP:
             return
-    search.rematched.append((zoom, to_second))
+    search.rematched.append((matcher, zoom, to_second))
     views = overlap_shots(search.first, search.second, to_second, zoom)
     if all(shot.renderable for shot in views):
         search.add(search.find(matcher, Probe(*views), round(2048 * zoom)))
+
+
+def dense(search: Search, matcher: Matcher) -> None:
+    """A slower matcher, where there is a trace of an overlap: on that, or else on everything."""
+    if search.verdict.related >= 0.5:
+        rematch(search, matcher)
+    elif search.verdict.related > TRACE:
+        upright(search, matcher)
+        rematch(search, matcher)
 
 
 def closer(search: Search, matcher: Matcher) -> None:

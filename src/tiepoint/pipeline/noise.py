@@ -39,7 +39,8 @@ def remove_impulses(pixels: np.ndarray, valid: np.ndarray | None) -> tuple[np.nd
     blocks = _middle_channel(_blocks(pixels, valid))
     if not len(blocks):
         return pixels, 0.0
-    median = cv2.medianBlur(blocks.reshape(-1, BLOCK), 5).reshape(blocks.shape)[:, 2:-2, 2:-2]
+    side_by_side = cv2.medianBlur(np.hstack(list(blocks)), 5)  # long rows are many times quicker
+    median = side_by_side.reshape(BLOCK, -1, BLOCK).swapaxes(0, 1)[:, 2:-2, 2:-2]
     centre = blocks[:, 2:-2, 2:-2]
     jump = np.abs(centre.astype(np.int16) - median)
     ordinary = ~_extreme(centre)

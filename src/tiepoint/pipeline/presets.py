@@ -11,6 +11,7 @@ from tiepoint.pipeline.attempts import (
     diagonal,
     far_zooms,
     finer,
+    glimpse,
     negative,
     rematch,
     second_opinion,
@@ -24,24 +25,31 @@ from tiepoint.pipeline.search import Search
 @dataclass(frozen=True)
 class Preset:
     """`steps` pairs each attempt with its method. The search ends once the inliers fill `places`
-    cells and the model's standard error is under `slack`, as `Evidence` measures them."""
+    cells and the model's standard error is under `slack`, as `Evidence` measures them, and the
+    verdict has more than `confidence`."""
 
     steps: tuple[tuple[Attempt, str], ...]
     places: int
     slack: float
+    confidence: float = 0.9
 
     def satisfied(self, verdict: Verdict) -> bool:
         """Whether more attempts would be a waste."""
         evidence = verdict.evidence
         precise = evidence.aligned_places >= self.places and evidence.slack < self.slack
-        return precise and evidence.share > 0.5 and evidence.lead > 0.1 and verdict.confidence > 0.9
+        return (
+            precise
+            and evidence.share > 0.5
+            and evidence.lead > 0.1
+            and verdict.confidence > self.confidence
+        )
 
     def run(self, search: Search, matcher_for: Callable[[str], Matcher]) -> Iterator[Attempt]:
         """Make attempts until satisfied, yielding after each. `matcher_for` takes a method."""
         done = set()
         for attempt, method in self.steps:
             matcher = matcher_for(method)
-            if attempt is rematch or (attempt, matcher) not in done:
+            if attempt in (rematch, closer) or (attempt, matcher) not in done:
                 done.add((attempt, matcher))
                 attempt(search, matcher)
             yield attempt
@@ -63,7 +71,9 @@ _SEARCH = (
 GLANCE = Preset(_net(upright, diagonal), places=30, slack=0.15)
 
 PRESETS = {
-    "fast": Preset(_net(upright, rematch, diagonal, zooms), places=30, slack=0.15),
+    "fast": Preset(
+        _net(glimpse, upright, rematch, diagonal, zooms), places=18, slack=0.3, confidence=0.7
+    ),
     "default": Preset(_SEARCH, places=60, slack=0.035),
     "best": Preset((*_SEARCH, *_net(tilts, rematch, closer)), places=200, slack=0.005),
 }

@@ -73,8 +73,8 @@ class Search:
     geometry: Geometry | None = None
     verdict: Verdict = field(default_factory=Verdict)
     overlay: overlays.Overlay | None = None
-    # The overlaps that have been matched again already: a zoom, and an affine map.
-    rematched: list[tuple[float, np.ndarray]] = field(default_factory=list)
+    # The overlaps that have been matched again already: by whom, at what zoom, under what map.
+    rematched: list[tuple[Matcher, float, np.ndarray]] = field(default_factory=list)
     members: dict[str, "Search"] = field(default_factory=dict)
     seconds: Counter = field(default_factory=Counter)
 
@@ -164,11 +164,11 @@ class Search:
             self.overlay = overlays.find_overlay(self.refine(suspects), *images)
         return matches if self.overlay is None else matches[~self.overlay.covers(matches, *images)]
 
-    def add(self, finding: Finding) -> None:
-        """Refine a finding into the pool, estimate the geometry anew, and judge it."""
+    def add(self, finding: Finding, limit: int = MAX_REFINED) -> None:
+        """Refine `limit` of a finding into the pool, estimate the geometry anew, and judge it."""
         if not len(finding.matches):
             return
-        self.pool = merge(self.pool, self.refine(spread(finding.matches, MAX_REFINED)))
+        self.pool = merge(self.pool, self.refine(spread(finding.matches, limit)))
         self._estimate(self.pool)
         if self.verdict.evidence.aligned_places >= MIN_MATCHES and finding.proposals.features:
             for _ in range(GUIDED_ROUNDS):

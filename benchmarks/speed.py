@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from timeit import repeat
 
@@ -120,10 +121,8 @@ def start(scratch, a, b):
         ["-m", "tiepoint", "--help"],
         ["-m", "tiepoint", "methods"],
     ):
-        print(
-            *words,
-            f"{warm(lambda w=words: subprocess.run([sys.executable, *w], capture_output=True, check=True)):.0f} ms",
-        )
+        run = partial(subprocess.run, [sys.executable, *words], capture_output=True, check=True)
+        print(*words, f"{warm(run):.0f} ms")
 
 
 def stream(scratch):

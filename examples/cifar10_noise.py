@@ -1,6 +1,6 @@
 """The CIFAR-10 study of "Robustness and Accuracy of Image Matching Under Noise Interference".
 
-An ImageNet ResNet-18 feeds a transformer encoder of two layers and eight heads. It is trained on 100
+An ImageNet ResNet-18 feeds a transformer encoder of two layers and eight heads. It trains on 100
 images for 10 epochs with Adam at 0.001, and tested on 50, once clean and once under each noise.
 The paper gives no input size or batch size: here they are 64 px, which makes four tokens, and 32.
 

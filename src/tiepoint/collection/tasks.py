@@ -54,10 +54,7 @@ class Job:
     @classmethod
     def plan(cls, folder: Path, preset: str, method: Any, weights: Any, seed: int) -> Self:
         """Check the options."""
-        plan = plan_search(preset, method, None, weights)
-        if plan.files:
-            raise InputError(f"{plan.files[0].path} holds one pair's matches, and a batch has many")
-        weights = plan.weights
+        weights = plan_search(preset, method, None, weights).without_files().weights
         files = [holder(weights, name) / name for name in (NETWORK_FILE, FILTER_FILE)]
         load_network(files[0])
         files.append(SHIPPED_WEIGHTS / "verdict.json")

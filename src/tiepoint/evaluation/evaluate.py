@@ -26,11 +26,13 @@ from tiepoint.evaluation.datasets import read_dataset, thinned
 from tiepoint.evaluation.pairs import Case, Pair
 from tiepoint.evaluation.summary import KEYS, Record, summarize
 from tiepoint.evaluation.trial import PROTOCOLS, Trial
+from tiepoint.features.network import NETWORK_FILE
 from tiepoint.features.runtime import SHIPPED_WEIGHTS
 from tiepoint.geometry.estimate import MODELS
 from tiepoint.io.images import read_image
 from tiepoint.io.tables import write_table
 from tiepoint.matchers.checkpoints import SUFFIXES
+from tiepoint.matchers.registry import published_networks
 from tiepoint.pipeline.augmentation import read_augmentations
 from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.presets import PRESETS
@@ -109,16 +111,7 @@ def evaluate(
         consistency=tuple(read_augmentations(() if consistency is None else consistency)),
         seed=check_count("seed", seed),
     )
-    shared = {"weights": weights, "device": device}
-    entrants: dict[tuple[str, str], _Entrant] = {}
-    for method, name in product(_listed("methods", methods), _listed("filters", filters)):
-        entrant = _entrant(method, shared | {"filter": name}, trial)
-        if entrants.setdefault(
-            (entrant.method, entrant.filter), entrant
-        ) is not entrant and not isinstance(method, str):
-            raise InputError(
-                f"two methods are named {entrant.method}: give mappings with a name each"
-            )
+    entrants = _entrants(methods, filters, weights, device, trial)
     pairs = read_dataset(
         Path(dataset),
         layout,
@@ -137,7 +130,7 @@ def evaluate(
     store = None if folder is None else _claim(folder)
 
     records: list[Record] = []
-    cold = set(entrants.values())
+    cold = set(entrants)
     for pair, condition in product(chosen, changes):
         backdrop = _backdrop(pair, pairs) if condition.kind == "scale" else None
         load = cache(partial(_load, pair, condition, backdrop))
@@ -148,7 +141,7 @@ def evaluate(
             str(condition),
             *map(_stamp, (pair.image0, pair.image1, backdrop)),
         )
-        for entrant in entrants.values():
+        for entrant in entrants:
             names = entrant.method, entrant.filter, str(condition), pair.truth.model
             about = dict(zip(KEYS, names, strict=True)) | {
                 "id": pair.id,
@@ -180,7 +173,28 @@ def _listed(option: str, given: Any) -> list[Any]:
     return found
 
 
-def _entrant(method: Any, shared: dict[str, Any], trial: Callable[..., Trial]) -> _Entrant:
+def _entrants(
+    methods: Any, filters: Any, weights: Any, device: str, trial: Callable[..., Trial]
+) -> list[_Entrant]:
+    named: dict[str, dict[str, Any]] = {}
+    for name, own in map(_options, _listed("methods", methods)):
+        if named.setdefault(name, own) != own:
+            raise InputError(f"two methods are named {name}: give mappings with a name each")
+    published = {name for name, own in named.items() if published_networks(own.get("method"))}
+    found = []
+    for (name, own), keep in product(named.items(), _listed("filters", filters)):
+        shared = {"weights": weights, "device": device, "filter": keep}
+        if published and name not in published:  # what is meant for those is not for ours
+            shared |= {
+                "device": "cpu",
+                "weights": weights if weights and Path(weights, NETWORK_FILE).exists() else None,
+            }
+        found.append(_entrant(name, shared | own, trial))
+    return list({(entrant.method, entrant.filter): entrant for entrant in found}.values())
+
+
+def _options(method: Any) -> tuple[str, dict[str, Any]]:
+    """A method's name, and its options of `match`."""
     if isinstance(method, str):
         head, *rest = re.split(r":(?=\w+=)", method)
         name, own = (
@@ -193,13 +207,12 @@ def _entrant(method: Any, shared: dict[str, Any], trial: Callable[..., Trial]) -
         name = own.pop("name", None) or ":".join(
             str(getattr(value, "__name__", value)) for value in own.values()
         )
-    options = shared | {
-        check_choice("option of a method", key, OPTIONS): value for key, value in own.items()
-    }
+    return name, {check_choice("option of a method", key, OPTIONS): own[key] for key in own}
+
+
+def _entrant(name: str, options: dict[str, Any], trial: Callable[..., Trial]) -> _Entrant:
     model = options.pop("model", None)
-    plan = plan_search(**options)
-    if plan.files:
-        raise InputError(f"{plan.files[0].path} holds one pair's matches, and a dataset has many")
+    plan = plan_search(**options).without_files()
     made = trial(plan, model and check_choice("model", model, MODELS))
     files = sorted(
         path

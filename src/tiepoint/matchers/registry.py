@@ -33,17 +33,18 @@ class Member:
     matcher: Matcher
 
 
+def published_networks(method: Any) -> list[str]:
+    """The names of the checkpoints that a method needs."""
+    names = (part for part in _parts(method or "net") if isinstance(part, str))
+    return [checkpoint for name in names for checkpoint in _checkpoints(name)]
+
+
 def weights_folder(weights: str | os.PathLike[str] | None, method: Any = None) -> Path:
     """The folder that the option `weights` names, which must hold something that is used."""
     if weights is None:
         return SHIPPED_WEIGHTS
     folder = Path(weights).absolute()
-    published = [
-        name
-        for part in _parts(method or "net")
-        if isinstance(part, str)
-        for name in _checkpoints(part)
-    ]
+    published = published_networks(method)
     if not (
         (folder / NETWORK_FILE).exists()
         or any(CHECKPOINTS[name].within(folder) for name in published)
@@ -59,13 +60,12 @@ def resolve(
     """The members for a name, names joined by `+`, a file, a callable, or a list of these."""
     if not (isinstance(device, str) and re.fullmatch(r"cpu|cuda(:\d{1,3})?", device)):
         raise InputError(f"unknown device {device!r}; choose from cpu, cuda, cuda:N")
-    parts = _parts(method)
-    if device != "cpu" and not any(isinstance(part, str) and _checkpoints(part) for part in parts):
+    if device != "cpu" and not published_networks(method):
         raise InputError(
             f"device {device} is for the pretrained methods; the others run on the CPU"
         )
     members: list[Member] = []
-    for part in parts:
+    for part in _parts(method):
         if isinstance(part, str):
             members.append(Member(part, _named(part, weights, device)))
         elif isinstance(part, Path):

@@ -69,7 +69,10 @@ def register(
     check_choice("model", model, ("auto", *MODELS))
     check_choice("write", write, OUTPUTS)
     check_resampling(resampling)
-    plan, seed = plan_search(preset, method, None, weights), check_count("seed", seed)
+    plan, seed = (
+        plan_search(preset, method, None, weights).without_files(),
+        check_count("seed", seed),
+    )
     models: Sequence[str] = MODELS if model == "auto" else (model,)
     if write == "geotransform":
         models = [name for name in models if name not in ("homography", "local")]

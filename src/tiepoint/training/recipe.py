@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from tiepoint.collection.photos import file_digest
 from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.errors import InputError, check_choice
 from tiepoint.features.network import NETWORK_FILE
@@ -114,7 +115,9 @@ def train_network(
         raise InputError(f"{out} holds weights that this would overwrite: choose another folder")
     make_folder(out)
     size = 1 if name == "filter" else batch or recipe.batch  # its pairs differ in their size
-    run = f"pictures {pictures.checksum}, batch {size}, seed {seed}" + f", {name}" * (name != "net")
+    run = f"pictures {pictures.checksum}, batch {size}, seed {seed}"
+    if name != "net":
+        run += f", {name} on the network {file_digest(start / NETWORK_FILE)[:8]}"
     training, held = (
         Batches(partial(recipe.sample, start, part), size, seed + k)
         for k, part in enumerate(replace(pictures, even=not scratch).split())

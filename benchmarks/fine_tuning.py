@@ -35,7 +35,7 @@ def page(rng):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--steps", default="3000")
-parser.add_argument("--conditions", default="clean,gaussian:0.2,0.4")
+parser.add_argument("--conditions", default="clean,gaussian:0.2")
 arguments = parser.parse_args()
 folder = arguments.folder
 for seed, (name, count) in enumerate((("train", 60), ("test", 20))):

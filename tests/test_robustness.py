@@ -2,6 +2,8 @@
 
 import cv2
 import numpy as np
+import PIL.Image
+import PIL.ImageDraw
 import pytest
 from scenes import (
     STEREO,
@@ -142,3 +144,23 @@ def test_empty_canvas_costs_no_resolution():
         for image in (grey("left"), warped(grey("left"), H, (880, 880)))
     )
     assert turned == pytest.approx(plain, rel=0.1)
+
+
+@pytest.mark.parametrize("size", [8, 10])
+def test_small_print_is_not_noise(size):
+    rng, sheet = np.random.default_rng(size), PIL.Image.new("L", (768, 768), 235)
+    for top in range(0, 768, round(2.6 * size)):
+        words = "".join(rng.choice(list("etaoinshrdlu  "), 130))
+        PIL.ImageDraw.Draw(sheet).text((0, top), words, 30, font_size=2 * size)
+    page = np.asarray(sheet.reduce(2))
+    H = about_centre(page, 20, 1.2)
+    result = tiepoint.match(page, warped(page, H))
+    assert transfer_error(result, H) < 0.2
+    assert not {result.noise0.kind, result.noise1.kind} & {"saltpepper", "stripes"}
+
+
+def test_a_scene_that_looks_like_impulses_is_matched():
+    dots = (np.random.default_rng(0).random((400, 400)) < 0.02) * np.uint8(255)
+    result = tiepoint.match(dots[:360, :360], dots[24:384, 10:370])
+    assert result.noise0.kind == "saltpepper"
+    assert transfer_error(result, affine(np.eye(2), np.array([-10, -24]))) < 0.1

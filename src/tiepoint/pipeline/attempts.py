@@ -124,12 +124,12 @@ def finer(search: Search, matcher: Matcher) -> None:
         _best_of(search, matcher, views, 3000)
 
 
-def negative(search: Search, matcher: Matcher) -> None:
-    """Reversed contrast, as between some bands and stains. If that fits, the search goes on so."""
+def _rival(search: Search, matcher: Matcher, first: Prepared, second: Prepared) -> None:
+    """Begin again on other versions of the images. If that goes far better, go on with those."""
     if (aligned := search.verdict.evidence.aligned_places) < 30:
         rival = Search(
-            search.first.negative(),
-            search.second,
+            first,
+            second,
             search.problem,
             search.filter,
             search.maps,
@@ -139,12 +139,23 @@ def negative(search: Search, matcher: Matcher) -> None:
         if matcher.invariant:
             upright(rival, matcher)
         else:
-            first = standard_shot(rival.first)
-            views = [(first, standard_shot(rival.second, 1, degrees)) for degrees in (0, 45)]
+            shot = standard_shot(first)
+            views = [(shot, standard_shot(second, 1, degrees)) for degrees in (0, 45)]
             _best_of(rival, matcher, views, PROBE_KEYPOINTS)
-        # The network matches either way, but patches align only under the true contrast.
         if rival.verdict.related > 0.9 and rival.verdict.evidence.aligned_places > 2 * aligned + 8:
             vars(search).update(vars(rival))
+
+
+def negative(search: Search, matcher: Matcher) -> None:
+    """Reversed contrast, as between some bands: the network may match it, but no patch aligns."""
+    _rival(search, matcher, search.first.negative(), search.second)
+
+
+def uncleaned(search: Search, matcher: Matcher) -> None:
+    """With what was removed as noise put back: fine dots and lines may have been the scene."""
+    first, second = (image.uncleaned() for image in search.images)
+    if (first, second) != search.images:
+        _rival(search, matcher, first, second)
 
 
 def second_opinion(search: Search, matcher: Matcher) -> None:

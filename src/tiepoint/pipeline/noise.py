@@ -34,6 +34,13 @@ def _extreme(pixels: np.ndarray) -> np.ndarray:
     return (pixels == 0) | (pixels == 255)
 
 
+def _clustered(hit: np.ndarray) -> bool:
+    """Whether in most blocks (N, H, W) marks touch more often than by chance, as print does."""
+    rates = hit.mean((1, 2))
+    down, across = (hit[:, 1:] & hit[:, :-1]).mean((1, 2)), (hit[..., 1:] & hit[..., :-1]).mean((1, 2))
+    return bool((np.maximum(down, across) > 2 * rates**2 + 0.05 * rates).mean() > 0.5)
+
+
 def remove_impulses(pixels: np.ndarray, valid: np.ndarray | None) -> tuple[np.ndarray, float]:
     """uint8 `pixels` without their salt and pepper, and the share of pixels that it had hit."""
     blocks = _middle_channel(_blocks(pixels, valid))
@@ -53,6 +60,8 @@ def remove_impulses(pixels: np.ndarray, valid: np.ndarray | None) -> tuple[np.nd
     if (hit & alone).any((1, 2)).mean() < 0.6:
         return pixels, 0.0
     saturated = (hit & ~ordinary).sum() > 0.8 * hit.sum()
+    if _clustered(hit & ~ordinary if saturated else hit):
+        return pixels, 0.0
     midtones = (median > IMPULSE_JUMP) & (median < 255 - IMPULSE_JUMP)
     share = float((~ordinary[midtones]).mean() if saturated and midtones.any() else hit.mean())
     repaired = pixels
@@ -91,7 +100,10 @@ def _column_offsets(grey: np.ndarray) -> np.ndarray | None:
     # Whole-number medians would add up to a drift; the mean of the steps near them does not.
     spread = 1 + 2 * np.median(np.abs(sample - centre))
     profile = np.cumsum(np.append(0, np.clip(sample, centre - spread, centre + spread).mean(0)))
-    return profile - cv2.GaussianBlur(profile[None], (0, 1), 20)[0]
+    # An offset leaves a line's own contrast alone. Lines of print and the gaps between them differ.
+    both = np.array([profile, grey[:: 1 + len(grey) // 512].std(0)])
+    offsets, contrasts = both - cv2.GaussianBlur(both, (0, 1), 20)
+    return None if abs(contrasts @ offsets) > 0.35 * offsets @ offsets else offsets
 
 
 def _deviations(blocks: np.ndarray) -> np.ndarray:

@@ -61,6 +61,14 @@ class Prepared:
 
         return self.keep("negative", compute)
 
+    def uncleaned(self) -> "Prepared":
+        """With any impulses and stripes left in."""
+        if self.noise.kind not in ("saltpepper", "stripes"):
+            return self
+        return self.keep(
+            "uncleaned", lambda: replace(prepare(self.image, clean=False), noise=self.noise)
+        )
+
     @property
     def levels(self) -> Levels:
         """The pyramid as patch alignment reads it."""
@@ -73,10 +81,10 @@ class Prepared:
         return self.keep(("smoothed", level), lambda: cv2.GaussianBlur(pixels, (0, 0), sigma))
 
 
-def prepare(image: Image) -> Prepared:
-    """Measure the noise, remove what can be removed, and build the pyramid."""
+def prepare(image: Image, clean: bool = True) -> Prepared:
+    """Measure the noise, remove what can be removed if `clean`, and build the pyramid."""
     valid = image.valid
-    pixels, impulses = remove_impulses(image.pixels, valid)
+    pixels, impulses = remove_impulses(image.pixels, valid) if clean else (image.pixels, 0.0)
     noise = measure_noise(pixels, valid)
     if pixels.ndim == 2:
         grey = pixels
@@ -86,7 +94,7 @@ def prepare(image: Image) -> Prepared:
         grey = cv2.transform(pixels, np.array([[0.32, 0.38, 0.3]]))
     if valid is not None:
         grey = _fill(grey, valid)
-    grey, stripes = remove_stripes(grey)
+    grey, stripes = remove_stripes(grey) if clean else (grey, 0.0)
     grey = _stretch(grey)
     left = noise if noise.kind == "none" else measure_noise(grey, valid)
     grain = left.level * (float(grey[::4, ::4].mean()) / 255 if left.kind == "speckle" else 1)

@@ -16,6 +16,7 @@ from tiepoint.pipeline.attempts import (
     rematch,
     second_opinion,
     tilts,
+    uncleaned,
     upright,
     zooms,
 )
@@ -62,7 +63,7 @@ def _net(*attempts: Attempt) -> tuple[tuple[Attempt, str], ...]:
 
 
 _SEARCH = (
-    *_net(upright, rematch, diagonal, zooms, negative, far_zooms, finer, closer),
+    *_net(upright, rematch, diagonal, uncleaned, zooms, negative, far_zooms, finer, closer),
     (second_opinion, "rootsift"),
     *_net(rematch),
 )

@@ -21,7 +21,7 @@ CLEAR_STRENGTH = 100
 MIN_STRENGTH = 3.5
 MIN_GUIDES = 6
 TILTS = ((2.2, 4), (4, 8), (7, 12), (13, 20))  # each with its number of directions
-SIFT_GRAIN = 0.05
+NOISY_GRAIN = 0.05
 SAME_MAP = 0.12
 TRACE = 0.05  # the probability of one scene below which costly attempts are not worth making
 
@@ -42,6 +42,10 @@ def _lost(search: Search, matcher: Matcher) -> bool:
     """Whether the turn and zoom between the images are still unknown, and matter."""
     evidence = search.verdict.evidence
     return not matcher.invariant and not (evidence.aligned_places >= 30 and evidence.share > 0.4)
+
+
+def _noisy(search: Search) -> bool:
+    return max(image.grain for image in search.images) >= NOISY_GRAIN
 
 
 def first_shot(image: Prepared, matcher: Matcher) -> Shot:
@@ -161,8 +165,7 @@ def uncleaned(search: Search, matcher: Matcher) -> None:
 def second_opinion(search: Search, matcher: Matcher) -> None:
     """SIFT's first attempt, where matches are few and noise has not drowned its fine detail."""
     few = search.verdict.evidence.aligned_places < 60 or search.verdict.confidence < 0.9
-    clean = max(image.grain for image in search.images) < SIFT_GRAIN
-    if few and clean and search.verdict.related > TRACE:
+    if few and not _noisy(search) and search.verdict.related > TRACE:
         upright(search, matcher)
 
 
@@ -204,12 +207,15 @@ def rematch(search: Search, matcher: Matcher, zoom: float = 1) -> None:
         search.add(search.find(matcher, Probe(*views), round(2048 * zoom)))
 
 
-def dense(search: Search, matcher: Matcher) -> None:
-    """A slower matcher, where there is a trace of an overlap: on that, or else on everything."""
-    if search.verdict.related >= 0.5:
-        rematch(search, matcher)
-    elif search.verdict.related > TRACE:
-        upright(search, matcher)
+def through_noise(search: Search, matcher: Matcher) -> None:
+    """A detector-free matcher, where noise hides keypoints but there is a trace of an overlap.
+
+    On clean pairs that are still unsolved, its smooth guesses turn more refusals into wrong answers
+    than into right ones.
+    """
+    if _noisy(search) and search.verdict.related > TRACE:
+        if search.verdict.related < 0.5:
+            upright(search, matcher)
         rematch(search, matcher)
 
 

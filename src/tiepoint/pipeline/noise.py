@@ -37,7 +37,10 @@ def _extreme(pixels: np.ndarray) -> np.ndarray:
 def _clustered(hit: np.ndarray) -> bool:
     """Whether in most blocks (N, H, W) marks touch more often than by chance, as print does."""
     rates = hit.mean((1, 2))
-    down, across = (hit[:, 1:] & hit[:, :-1]).mean((1, 2)), (hit[..., 1:] & hit[..., :-1]).mean((1, 2))
+    down, across = (
+        (hit[:, 1:] & hit[:, :-1]).mean((1, 2)),
+        (hit[..., 1:] & hit[..., :-1]).mean((1, 2)),
+    )
     return bool((np.maximum(down, across) > 2 * rates**2 + 0.05 * rates).mean() > 0.5)
 
 

@@ -15,6 +15,7 @@ from tiepoint.pipeline.attempts import (
     negative,
     rematch,
     second_opinion,
+    through_noise,
     tilts,
     uncleaned,
     upright,
@@ -65,6 +66,7 @@ def _net(*attempts: Attempt) -> tuple[tuple[Attempt, str], ...]:
 _SEARCH = (
     *_net(upright, rematch, diagonal, uncleaned, zooms, negative, far_zooms, finer, closer),
     (second_opinion, "rootsift"),
+    (through_noise, "spot"),
     *_net(rematch),
 )
 

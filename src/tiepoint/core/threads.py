@@ -1,11 +1,15 @@
 """Running independent pieces of work side by side."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar
 
 import cv2
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -16,10 +20,79 @@ def thread_count() -> int:
     return max(1, min(cv2.getNumThreads(), os.cpu_count() or 1))
 
 
+@cache
+def _helpers(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "tiepoint")
+
+
 def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """`map` on threads that end with the call, so that forking and concurrent callers are safe."""
-    workers = min(thread_count(), len(items))
-    if workers < 2:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(function, items))
+    """`map`, by this thread and by whichever of the shared helper threads are free."""
+    count = min(thread_count(), len(items)) - 1
+    results: list[Any] = [None] * len(items)
+    faults: dict[int, BaseException] = {}
+    numbers = iter(range(len(items)))
+
+    def work() -> None:
+        for k in numbers:
+            try:
+                results[k] = None if faults else function(items[k])
+            except BaseException as fault:
+                faults[k] = fault
+
+    helping = []
+    with suppress(RuntimeError):  # no thread can be started while Python exits
+        for _ in range(count):
+            helping.append(_helpers(thread_count() - 1).submit(work))
+    work()
+    wait([future for future in helping if not future.cancel()])
+    if faults:
+        raise faults[min(faults)]
+    return results
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _PlainBlas:
+    """Within this, BLAS runs on the calling thread alone.
+
+    Its own threads spin long after each product, on the cores that the next step needs.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock, self.users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users:
+                self.limits = _blas().limit(limits=1)
+            self.users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.limits.restore_original_limits()
+
+
+plain_blas = _PlainBlas()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=plain_blas.reset)
+    os.register_at_fork(after_in_child=_helpers.cache_clear)  # threads do not survive a fork
+
+
+def split_products(scan: Callable[[slice], U], count: int, others: int) -> list[U]:
+    """`scan` of runs of `count` rows, each to be multiplied with `others` rows, side by side.
+
+    The runs do not depend on the number of threads, and so neither does any rounding.
+    """
+    parts = 1 if count * others < 1e6 else 2 if count * others < 8e6 else 4
+    with plain_blas:
+        return parallel_map(
+            scan, [slice(count * k // parts, count * (k + 1) // parts) for k in range(parts)]
+        )

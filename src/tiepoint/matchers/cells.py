@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tiepoint.core.compiled import dot, kernel
+from tiepoint.core.threads import split_products
+from tiepoint.matchers.nearest import products
 
 CELL_PX = 8
 SHARPNESS = 20.0  # logits are this times the cosine
 NEIGHBOUR_SHARPNESS = 2.0
-BLOCK_ROWS = 128
 WHOLE = 512  # whole-numbered descriptors of this length multiply exactly on any number of threads
 
 
@@ -44,12 +45,19 @@ def dual_softmax(first: np.ndarray, second: np.ndarray) -> tuple[Choices, Choice
     """The choices of both grids. The matrix of all pairs is never held."""
     ours, theirs = (np.rint(d.reshape(-1, d.shape[-1]) * WHOLE) for d in (first, second))
     # Per cell: the highest product, where it is, and the sum of the exponentials.
-    found0, found1 = np.zeros((3, len(ours)), np.float32), np.zeros((3, len(theirs)), np.float32)
+    found0 = np.zeros((3, len(ours)), np.float32)
     found0[0] = -np.inf
-    products = np.empty((BLOCK_ROWS, len(ours)), np.float32)
-    for start in range(0, len(theirs), BLOCK_ROWS):
-        rows = theirs[start : start + BLOCK_ROWS]
-        _scan(np.matmul(rows, ours.T, out=products[: len(rows)]), start, *found0, found1)
+
+    def scan(own: slice) -> np.ndarray:
+        found = np.empty((3, len(theirs)), np.float32)
+        for rows, block in products(theirs, ours[own]):
+            _scan(block, rows.start, *(values[own] for values in found0), found)
+        found[1] += own.start
+        return found
+
+    parts = np.array(split_products(scan, len(ours), len(theirs)))
+    found1 = np.take_along_axis(parts, parts[:, :1].argmax(0, keepdims=True), 0)[0]
+    found1[2] = parts[:, 2].sum(0)
 
     def choices(own: np.ndarray, other: np.ndarray) -> Choices:
         index = own[1].astype(np.intp)

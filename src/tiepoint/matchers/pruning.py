@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tiepoint.core.compiled import kernel
-from tiepoint.matchers.nearest import BLOCK_ROWS, Neighbours
+from tiepoint.core.threads import split_products
+from tiepoint.matchers.nearest import Neighbours, products
 
 CANDIDATES = 16  # among all keypoints, the widest margin is in the far tail and rejects nothing
 
@@ -30,15 +31,15 @@ class Pruning:
         top0, top1 = (np.ascontiguousarray(d[:, order[0]]) for d in (ours, theirs))
         halves = np.einsum("ij,ij->i", top1, top1) / 2
         candidates = np.empty((len(first), min(CANDIDATES, len(second))), np.int64)
-        products = np.empty((BLOCK_ROWS, len(second)), np.float32)
-        for start in range(0, len(first), BLOCK_ROWS):
-            rows = slice(start, start + BLOCK_ROWS)
-            _shortlist(
-                np.matmul(top0[rows], top1.T, out=products[: len(top0[rows])]),
-                halves,
-                candidates[rows],
-            )
-        index, distances, rivals = _prune(ours, theirs, candidates, order)
+
+        def scan(own: slice) -> tuple[np.ndarray, ...]:
+            for rows, block in products(top0[own], top1):
+                _shortlist(block, halves, candidates[own][rows])
+            return _prune(ours[own], theirs, candidates[own], order)
+
+        index, distances, rivals = map(
+            np.concatenate, zip(*split_products(scan, len(first), len(second)), strict=True)
+        )
         least = np.full(len(second), np.inf)
         np.minimum.at(least, index, distances)
         ratio = np.divide(distances, rivals, out=np.ones(len(first)), where=rivals > 0)

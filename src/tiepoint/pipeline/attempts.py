@@ -8,7 +8,7 @@ import numpy as np
 
 from tiepoint.matchers.base import Matcher
 from tiepoint.pipeline.prepare import Prepared
-from tiepoint.pipeline.search import Probe, Search
+from tiepoint.pipeline.search import Probe, Search, strength
 from tiepoint.pipeline.shots import Shot, overall_map, overlap_shots, standard_shot
 
 Attempt = Callable[[Search, Matcher], None]
@@ -84,10 +84,10 @@ def upright(search: Search, matcher: Matcher) -> None:
         search.add(search.find(matcher, Probe(*views, turns), KEYPOINTS))
         return
     best = search.find(matcher, Probe(*views), KEYPOINTS)
-    doubtful = best.strength < CLEAR_STRENGTH and not matcher.invariant
+    doubtful = strength(best.matches) < CLEAR_STRENGTH and not matcher.invariant
     if doubtful and (turns := best_turns(search, matcher, views)):
         turned = search.find(matcher, Probe(*views, turns), KEYPOINTS)
-        best = max(best, turned, key=lambda finding: finding.strength)
+        best = max(best, turned, key=lambda finding: strength(finding.matches))
     search.add(best)
 
 

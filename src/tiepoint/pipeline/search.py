@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,6 +19,7 @@ from tiepoint.geometry.refine import refine
 from tiepoint.geometry.verdict import Verdict, judge, weigh
 from tiepoint.matchers.base import Matcher, Proposals, Request
 from tiepoint.matchers.guided import guided_matches
+from tiepoint.matchers.outside import FunctionMatcher
 from tiepoint.pipeline import overlays
 from tiepoint.pipeline.pooling import merge, spread
 from tiepoint.pipeline.prepare import Prepared
@@ -40,6 +41,11 @@ class Probe:
     second: Shot
     turns: int = 0
 
+    @property
+    def reaches(self) -> tuple[float, float]:
+        """The px² of each image that filters size neighbourhoods by."""
+        return self.first.reach, self.second.reach
+
 
 @dataclass(frozen=True, eq=False)
 class Finding:
@@ -48,10 +54,10 @@ class Finding:
     proposals: Proposals
     matches: Matches
 
-    @property
-    def strength(self) -> float:
-        """Comparable between the probes of one matcher."""
-        return float(np.sqrt(self.matches.scores.clip(0)).sum())
+
+def strength(matches: Matches) -> float:
+    """Of filtered matches; comparable between the probes of one matcher."""
+    return float(np.sqrt(matches.scores.clip(0)).sum())
 
 
 @dataclass(eq=False)
@@ -104,16 +110,28 @@ class Search:
 
     def survey(self, matcher: Matcher, probes: Sequence[Probe], limit: int) -> list[float]:
         """The strength of each probe, by the quickest filter that tells true matches from false."""
-        findings = self._run(matcher.scout or matcher, probes, limit, locally_affine)
-        return [found.strength for found in findings]
+        propose = self._proposer(matcher.scout or matcher, probes, limit)
+        with self.timed("match"):
+            # A user's function need not be safe on several threads.
+            run: Callable = (
+                map if isinstance(matcher, FunctionMatcher) and not matcher.scout else parallel_map
+            )
+            kept = list(run(lambda probe: locally_affine(propose(probe), probe.reaches), probes))
+        return [strength(self._uncovered(matches)) for matches in kept]
 
     def find(self, matcher: Matcher, probe: Probe, limit: int) -> Finding:
         """Match a probe's views, with `limit` keypoints in the larger of the two."""
-        return self._run(matcher, [probe], limit, self.filter)[0]
+        propose = self._proposer(matcher, [probe], limit)
+        with self.timed("match"):
+            proposals = propose(probe)
+        with self.timed("filter"):
+            kept = self.filter(proposals, probe.reaches)
+        return Finding(proposals, self._uncovered(kept))
 
-    def _run(
-        self, matcher: Matcher, probes: Sequence[Probe], limit: int, keep: Filter
-    ) -> list[Finding]:
+    def _proposer(
+        self, matcher: Matcher, probes: Sequence[Probe], limit: int
+    ) -> Callable[[Probe], Proposals]:
+        """Describe the views of these probes, ready to match any of them."""
         shots = list(
             dict.fromkeys(shot for probe in probes for shot in (probe.first, probe.second))
         )
@@ -132,22 +150,17 @@ class Search:
             else None
         )
 
-        def one(probe: Probe) -> Finding:
-            first, second = probe.first, probe.second
+        def propose(probe: Probe) -> Proposals:
             # Keypoints are only comparable at about the same density.
-            ratio = first.view_area / second.view_area
+            ratio = probe.first.view_area / probe.second.view_area
             limits = [max(round(limit * min(1, DENSER * r)), FEWEST) for r in (ratio, 1 / ratio)]
-            with self.timed("match"):
-                proposals = matcher.propose(
-                    described[first],
-                    described[second],
-                    Request(probe.turns, (limits[0], limits[1]), zooms),
-                )
-            with self.timed("filter"):
-                kept = keep(proposals, (first.reach, second.reach))
-            return Finding(proposals, self._uncovered(kept))
+            return matcher.propose(
+                described[probe.first],
+                described[probe.second],
+                Request(probe.turns, (limits[0], limits[1]), zooms),
+            )
 
-        return [one(probe) for probe in probes]
+        return propose
 
     def _augmented(self, shot: Shot) -> Shot:
         if self.maps is None:

@@ -15,7 +15,7 @@ from tiepoint.collection.keypoints import share_keypoints
 from tiepoint.collection.pairs import MODES, choose_pairs, components, read_pair_list
 from tiepoint.collection.photos import find_photos, picture_names
 from tiepoint.collection.tasks import Job
-from tiepoint.collection.workers import open_workers
+from tiepoint.collection.workers import SMALL_JOB, open_workers
 from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.errors import InputError, check_choice, check_count
 from tiepoint.core.extras import require
@@ -76,7 +76,7 @@ def batch(
         cameras: Which images share a camera: auto (those that EXIF says do), one (all of one
             size), or each (none).
         reconstruct: Whether to run COLMAP's mapper, into `out`/sparse.
-        workers: The number of local processes; by default one a core.
+        workers: The number of local processes; by default one a core, or threads for few images.
         scheduler: The address of a Dask scheduler, whose workers are used instead.
         preset: For the pairs that would join separate groups; the others get a glance.
         progress: Called with a stage's name, and the number of its steps done and in all.
@@ -107,7 +107,9 @@ def batch(
     photos = list(find_photos(folder, names, masks, skipped.__setitem__))
 
     with _claimed(out):
-        with open_workers(workers, scheduler) as crew:
+        # A user's function need not be safe on several threads.
+        small = len(photos) <= SMALL_JOB and isinstance(method, str | None)
+        with open_workers(workers, scheduler, small) as crew:
             photos, facts = describe_all(job, photos, crew, report, skipped.__setitem__)
             if len(photos) < 2:
                 raise InputError(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, wait
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from tiepoint.core.errors import InputError, check_count
 from tiepoint.core.extras import require
 from tiepoint.core.threads import thread_count
 
+SMALL_JOB = 16  # photos
 CLUSTER_BACKLOG = 1000
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 20  # after which a worker ends, even if this process was killed
@@ -45,24 +46,31 @@ class Workers:
 
 
 @contextmanager
-def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
-    """`count` local workers, by default one a core; or those of the Dask `scheduler`."""
+def open_workers(
+    count: int | None, scheduler: str | None, small: bool = False
+) -> Iterator[Workers]:
+    """`count` local workers, by default one a core; or those of the Dask `scheduler`.
+
+    By default a `small` job, which processes would not repay the start of, gets threads.
+    """
+    threaded = small and count is None
     count = thread_count() if count is None else check_count("workers", count, 1)
     if scheduler is not None:
         with _cluster(scheduler) as executor:
             yield Workers(executor, CLUSTER_BACKLOG)
-    elif count == 1:
+    elif count == 1 or threaded:
         try:
-            yield Workers(None)
+            with ThreadPoolExecutor(count) as threads:
+                yield Workers(threads if count > 1 else None, 2 * count)
         finally:
             recent.images.clear()
     else:
         # Unlike the standard pool, it needs no `__main__` guard and can send any function.
         from loky import ProcessPoolExecutor
 
-        threads = dict.fromkeys(_ONE_THREAD, "1")
+        limits = dict.fromkeys(_ONE_THREAD, "1")
         pool = ProcessPoolExecutor(
-            min(count, 4 * (os.cpu_count() or 1)), timeout=IDLE_SECONDS, env=threads
+            min(count, 4 * (os.cpu_count() or 1)), timeout=IDLE_SECONDS, env=limits
         )
         try:
             yield Workers(pool, 4 * count)

@@ -19,6 +19,7 @@ GLIMPSE_ZOOM, GLIMPSE_KEYPOINTS, GLIMPSE_MATCHES = 0.62, 640, 240
 INVARIANT_ZOOM = 1.5  # SIFT and ORB find their own scales, and need the finest
 CLEAR_STRENGTH = 100
 MIN_STRENGTH = 3.5
+GLANCE_TRACE, GLANCE_CLEAR = 5, 15  # strengths
 MIN_GUIDES = 6
 TILTS = ((2.2, 4), (4, 8), (7, 12), (13, 20))  # each with its number of directions
 NOISY_GRAIN = 0.05
@@ -89,6 +90,20 @@ def upright(search: Search, matcher: Matcher) -> None:
         turned = search.find(matcher, Probe(*views, turns), KEYPOINTS)
         best = max(best, turned, key=lambda finding: strength(finding.matches))
     search.add(best)
+
+
+def glance(search: Search, matcher: Matcher) -> None:
+    """`upright` and `diagonal` at once, giving up before any costly step if there is no trace."""
+    first = standard_shot(search.first)
+    seconds = [standard_shot(search.second, 1, degrees) for degrees in (0, 45)]
+    if matcher.invariant or not all(shot.renderable for shot in (first, *seconds)):
+        return upright(search, matcher)
+    probes = [Probe(first, second, turns) for second, turns in product(seconds, range(4))]
+    strengths = search.survey(matcher, probes[:1], PROBE_KEYPOINTS)
+    if strengths[0] < GLANCE_CLEAR:
+        strengths += search.survey(matcher, probes[1:], PROBE_KEYPOINTS)
+    if max(strengths) >= GLANCE_TRACE:
+        search.add(search.find(matcher, probes[np.argmax(strengths)], KEYPOINTS))
 
 
 def diagonal(search: Search, matcher: Matcher) -> None:

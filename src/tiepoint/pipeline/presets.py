@@ -11,6 +11,7 @@ from tiepoint.pipeline.attempts import (
     diagonal,
     far_zooms,
     finer,
+    glance,
     glimpse,
     negative,
     rematch,
@@ -71,12 +72,12 @@ _SEARCH = (
 )
 
 # For collections, in which most pairs are easy or hopeless.
-GLANCE = Preset(_net(upright, diagonal), places=30, slack=0.15)
+GLANCE = Preset(_net(glance), places=30, slack=0.15)
 
 PRESETS = {
     "fast": Preset(
         _net(glimpse, upright, rematch, diagonal, zooms), places=18, slack=0.3, confidence=0.7
     ),
-    "default": Preset(_SEARCH, places=60, slack=0.035),
+    "default": Preset(_SEARCH, places=100, slack=0.012),
     "best": Preset((*_SEARCH, *_net(tilts, rematch, closer)), places=200, slack=0.005),
 }

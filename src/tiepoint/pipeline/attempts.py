@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from tiepoint.core.transforms import scales
 from tiepoint.matchers.base import Matcher
 from tiepoint.pipeline.prepare import Prepared
 from tiepoint.pipeline.search import Probe, Search, strength
@@ -51,7 +52,11 @@ def _noisy(search: Search) -> bool:
 
 def first_shot(image: Prepared, matcher: Matcher) -> Shot:
     """The view that every search begins with."""
-    return standard_shot(image, INVARIANT_ZOOM if matcher.invariant else 1)
+    usual = standard_shot(image)
+    if not matcher.invariant:
+        return usual
+    # Small images are enlarged already, and more would cost much and add nothing.
+    return standard_shot(image, max(1, INVARIANT_ZOOM / max(1, float(scales(usual.linear)))))
 
 
 def glimpse(search: Search, matcher: Matcher) -> None:

@@ -29,17 +29,20 @@ from tiepoint.pipeline.search import Search
 class Preset:
     """`steps` pairs each attempt with its method. The search ends once the inliers fill `places`
     cells and the model's standard error is under `slack`, as `Evidence` measures them, and the
-    verdict has more than `confidence`."""
+    verdict has more than `confidence`. `if_slow` are the places and slack that will do after an
+    attempt by a matcher that needs a scout."""
 
     steps: tuple[tuple[Attempt, str], ...]
     places: int
     slack: float
     confidence: float = 0.9
+    if_slow: tuple[int, float] | None = None
 
-    def satisfied(self, verdict: Verdict) -> bool:
+    def satisfied(self, verdict: Verdict, slow: bool) -> bool:
         """Whether more attempts would be a waste."""
         evidence = verdict.evidence
-        precise = evidence.aligned_places >= self.places and evidence.slack < self.slack
+        places, slack = self.if_slow if slow and self.if_slow else (self.places, self.slack)
+        precise = evidence.aligned_places >= places and evidence.slack < slack
         return (
             precise
             and evidence.share > 0.5
@@ -56,7 +59,7 @@ class Preset:
                 done.add((attempt, matcher))
                 attempt(search, matcher)
             yield attempt
-            if self.satisfied(search.verdict):
+            if self.satisfied(search.verdict, matcher.scout is not None):
                 return
 
 
@@ -78,6 +81,6 @@ PRESETS = {
     "fast": Preset(
         _net(glimpse, upright, rematch, diagonal, zooms), places=18, slack=0.3, confidence=0.7
     ),
-    "default": Preset(_SEARCH, places=100, slack=0.012),
+    "default": Preset(_SEARCH, places=100, slack=0.012, if_slow=(60, 0.035)),
     "best": Preset((*_SEARCH, *_net(tilts, rematch, closer)), places=200, slack=0.005),
 }

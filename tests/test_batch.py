@@ -255,7 +255,8 @@ def test_retrieval_pairs_each_scene_with_itself(tmp_path):
     assert (summary.pairs, summary.matched) == (5, 5)
 
 
-def test_a_detector_free_matcher_gives_long_tracks(folder, tmp_path):
+@pytest.mark.parametrize("method", ["spot", None])
+def test_a_detector_free_matcher_gives_long_tracks(folder, tmp_path, method):
     def dense(first, second):
         second = cv2.resize(second, first.shape[::-1])
         flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM).calc(
@@ -268,7 +269,7 @@ def test_a_detector_free_matcher_gives_long_tracks(folder, tmp_path):
         return points, points + flow[points[:, 1], points[:, 0]]
 
     assert tiepoint.batch(
-        folder, tmp_path / "out", method=dense, workers=2, reconstruct=True
+        folder, tmp_path / "out", method=method or dense, workers=2, reconstruct=True
     ).models == [5]
     model = pycolmap.Reconstruction(tmp_path / "out" / "sparse" / "0")
     assert sum(point.track.length() > 2 for point in model.points3D.values()) > 200

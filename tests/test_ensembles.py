@@ -157,6 +157,7 @@ def test_a_file_of_matches_is_a_member(run):
     [
         "1 2 3 4\n5 6 7 8",
         "\ufeffx0,y0,x1,y1\r\n\r\n1,2,3,4\r\n5, 6, 7, 8\r\n",
+        ",x0,y0,x1,y1,by\n0,1,2,3,4,dkm\n1,5,6,7,8,dkm",
         "X1\tY1\tx0\ty0\n3\t4\t1\t2\n7\t8\t5\t6",
     ],
 )
@@ -166,6 +167,15 @@ def test_match_files_as_people_save_them(tmp_path, text):
         [1, 2, 3, 4, 1],
         [5, 6, 7, 8, 1],
     ]
+
+
+@pytest.mark.parametrize(
+    "text", ["", "1,2,3,4\n#DIV/0!,2,3,4", "1,5;2;3;4", "1 2 3 4\n1 2 3", "a b c d"]
+)
+def test_a_doubtful_match_file_is_refused(tmp_path, text):
+    (tmp_path / "m.csv").write_text(text)
+    with pytest.raises(tiepoint.InputError, match=r"m\.csv"):
+        read_matches(tmp_path / "m.csv")
 
 
 def test_a_saved_result_is_a_file_of_matches(run, stereo):

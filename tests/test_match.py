@@ -88,7 +88,7 @@ def test_a_function_is_a_method():
     assert transfer_error(result, H) < 0.1
 
 
-@pytest.mark.parametrize("method", ["net", "sift", "rootsift", "orb"])
+@pytest.mark.parametrize("method", ["net", "spot", "sift", "rootsift", "orb"])
 @pytest.mark.parametrize("change", ["odd size", "half turn", "zoom"])
 def test_points_are_in_original_pixels_without_bias(method, change):
     first = picture("left")[:479, :641]

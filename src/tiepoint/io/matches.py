@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -37,25 +38,24 @@ def _arrays(path: Path) -> list[np.ndarray]:
 
 
 def _table(path: Path) -> list[np.ndarray]:
-    rows: list[np.ndarray] = []
-    order: list[int] = []
-    for where, words in read_rows(path):
-        if not order:
-            names = [word.lower() for word in words]
-            headed = sorted(names) in (sorted(COLUMNS), sorted(COLUMNS[:4]))
-            if not headed and names[0][:1].isalpha():
-                raise InputError(f"{where}: the columns must be named x0, y0, x1, y1[, score]")
-            order = (
-                [names.index(name) for name in COLUMNS[: len(names)]]
-                if headed
-                else list(range(len(numbers(where, words, 4, 5))))
-            )
-            if headed:
-                continue
-        rows.append(numbers(where, words, len(order))[order])
+    lines = read_rows(path)
+    if (first := next(lines, None)) is None:
+        raise InputError(f"{path} is empty")
+    names = [word.lower() for word in first[1]]
+    if any(name[:1].isalpha() for name in names):
+        if any(names.count(name) != 1 for name in COLUMNS[:4]):
+            raise InputError(f"{first[0]}: the columns must be named x0, y0, x1, y1[, score]")
+        order = [names.index(name) for name in COLUMNS if name in names]
+    else:
+        order, lines = list(range(len(numbers(*first, 4, 5)))), chain([first], lines)
+    rows = []
+    for where, words in lines:
+        if len(words) != len(names):
+            raise InputError(f"{where}: expected {len(names)} fields, but found {len(words)}")
+        rows.append(numbers(where, [words[k] for k in order], len(order)))
         if len(rows) > MAX_MATCHES:
             raise InputError(f"{path} is over the limit of {MAX_MATCHES:,} matches")
-    table = np.reshape(rows, (-1, len(order) or 4))
+    table = np.reshape(rows, (-1, len(order)))
     return [table[:, :2], table[:, 2:4], *table.T[4:]]
 
 

@@ -13,12 +13,14 @@ from tiepoint.core.errors import InputError
 from tiepoint.io.lines import read_lines
 
 _BETWEEN = re.compile(r"\s*[,;]\s*|\s+")
+# A cell that holds a spreadsheet's error is no comment.
+_COMMENT = re.compile(r'"?#(?!DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)')
 
 
 def read_rows(path: str | os.PathLike[str]) -> Iterator[tuple[str, list[str]]]:
     """The words of each line, split at spaces, tabs, commas or semicolons. # starts a comment."""
     for where, line in read_lines(path):
-        if not line.lstrip('"').startswith("#"):
+        if not _COMMENT.match(line):
             if re.search(r"\d,\d", line) and re.search(r"\d(;|\s+[-+.\d])", line):
                 raise InputError(f"{where}: it seems to have decimal commas; write 0.5, not 0,5")
             yield where, _BETWEEN.split(line.replace('"', "").strip())

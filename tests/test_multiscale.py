@@ -34,7 +34,7 @@ def test_pruning_equals_the_slow_rule(downwards, count):
 
 
 def test_one_scale_is_nearest_neighbours():
-    first, second = np.random.default_rng(0).integers(99, size=(2, 300, 32)).astype(np.float32)
+    first, second = np.random.default_rng(0).integers(99, size=(2, 1100, 32)).astype(np.float32)
     pruned, plain = pruning.Pruning(1, True)(first, second), nearest_neighbours(first, second)
     assert np.array_equal(pruned.index, plain.index)
     assert np.allclose(pruned.ratio, plain.ratio)

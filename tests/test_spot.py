@@ -41,9 +41,9 @@ def reference_mask(own, choices, shape, size, top):
     return mask
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_dual_softmax_equals_the_dense_one(seed):
-    first, second = grids(seed, ((13, 9), (11, 17)))
+@pytest.mark.parametrize("side", [1, 13, 170])  # the last is split among threads
+def test_the_dual_softmax_equals_the_dense_one(side):
+    first, second = grids(side, ((side, 9), (side // 3 + 2, 17)))
     a, b = (
         np.rint(flat(grid) * cells.WHOLE).astype(float) / cells.WHOLE for grid in (first, second)
     )

@@ -43,7 +43,8 @@ def _best_of(
 def _lost(search: Search, matcher: Matcher) -> bool:
     """Whether the turn and zoom between the images are still unknown, and matter."""
     evidence = search.verdict.evidence
-    return not matcher.invariant and not (evidence.aligned_places >= 30 and evidence.share > 0.4)
+    found = evidence.aligned_places >= 30 and evidence.share > 0.4 and search.verdict.related >= 0.5
+    return not (matcher.invariant or found)
 
 
 def _noisy(search: Search) -> bool:

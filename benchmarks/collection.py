@@ -12,6 +12,7 @@ import pycolmap
 
 import tiepoint
 from tiepoint.collection.reconstruct import reconstruct
+from tiepoint.evaluation.metrics import direction_error, rotation_error
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sets", nargs="+", type=Path)
@@ -40,12 +41,10 @@ def pose_errors(model, rows):
             yield np.inf
             continue
         motion = poses[row["image1"]] * poses[row["image0"]].inverse()
-        t, true = motion.translation, np.array(row["t"])
-        cosines = (
-            (np.trace(motion.rotation.matrix().T @ row["R"]) - 1) / 2,
-            t @ true / np.linalg.norm(t) / np.linalg.norm(true),
+        yield max(
+            rotation_error(motion.rotation.matrix(), np.array(row["R"])),
+            direction_error(motion.translation, np.array(row["t"])),
         )
-        yield np.degrees(np.arccos(np.clip(min(cosines), -1, 1)))
 
 
 for folder in arguments.sets:

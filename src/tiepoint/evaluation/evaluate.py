@@ -1,11 +1,8 @@
 """`evaluate`: a grid of methods, filters and conditions on a dataset."""
 
-import json
 import os
-import re
-import uuid
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -13,54 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from tiepoint import __version__
-from tiepoint.collection.photos import digest, file_digest
+from tiepoint.collection.photos import digest
 from tiepoint.collection.store import Store
-from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.errors import InputError, check_choice, check_count
-from tiepoint.core.extras import available
 from tiepoint.core.image import Image
 from tiepoint.evaluation import planar
 from tiepoint.evaluation.conditions import Condition, read_conditions
 from tiepoint.evaluation.datasets import read_dataset, thinned
+from tiepoint.evaluation.entrants import Entrant, listed, plain, read_entrants
+from tiepoint.evaluation.outputs import Evaluation, claim_folder, write_files
 from tiepoint.evaluation.pairs import Case, Pair
 from tiepoint.evaluation.summary import KEYS, Record, summarize
 from tiepoint.evaluation.trial import PROTOCOLS, Trial
-from tiepoint.features.network import NETWORK_FILE
-from tiepoint.features.runtime import SHIPPED_WEIGHTS
-from tiepoint.geometry.estimate import MODELS
 from tiepoint.io.images import read_image
-from tiepoint.io.tables import write_table
-from tiepoint.matchers.checkpoints import SUFFIXES
-from tiepoint.matchers.registry import published_networks
 from tiepoint.pipeline.augmentation import read_augmentations
-from tiepoint.pipeline.plan import plan_search
-from tiepoint.pipeline.presets import PRESETS
-
-OPTIONS = ("preset", "method", "filter", "ensemble", "augment", "weights", "device", "model")
-OUTPUTS = ("results.json", "results.csv", "pairs.csv")
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """`rows`: one for each method, filter, condition and model. `records`: one a pair for each."""
-
-    rows: list[Record]
-    records: list[Record]
-
-    def to_json(self) -> str:
-        """The rows, with null for an infinite error."""
-        return json.dumps(json.loads(json.dumps(self.rows), parse_constant=lambda _: None))
-
-
-@dataclass(frozen=True, eq=False)
-class _Entrant:
-    """A method with a filter. `key` stands for all that its results depend on."""
-
-    method: str
-    filter: str
-    trial: Trial
-    key: str
 
 
 def evaluate(
@@ -103,7 +66,7 @@ def evaluate(
     A pair that cannot be read or matched counts as a failure.
     """
     folder = None if out is None else Path(out)
-    changes = read_conditions(_listed("conditions", conditions))
+    changes = read_conditions(listed("conditions", conditions))
     trial = partial(
         Trial,
         protocol=check_choice("protocol", protocol, PROTOCOLS),
@@ -111,7 +74,7 @@ def evaluate(
         consistency=tuple(read_augmentations(() if consistency is None else consistency)),
         seed=check_count("seed", seed),
     )
-    entrants = _entrants(methods, filters, weights, device, trial)
+    entrants = read_entrants(methods, filters, weights, device, trial)
     pairs = read_dataset(
         Path(dataset),
         layout,
@@ -127,7 +90,7 @@ def evaluate(
             f"none of the dataset's images is there, such as {pairs[0].image0}: give its images"
         )
     chosen = thinned(pairs, None if limit is None else check_count("limit", limit, 1))
-    store = None if folder is None else _claim(folder)
+    store = None if folder is None else claim_folder(folder)
 
     records: list[Record] = []
     cold = set(entrants)
@@ -137,7 +100,7 @@ def evaluate(
         fingerprint = digest(
             pair.id,
             pair.turns,
-            _plain(astuple(pair.truth)),
+            plain(astuple(pair.truth)),
             str(condition),
             *map(_stamp, (pair.image0, pair.image1, backdrop)),
         )
@@ -155,93 +118,8 @@ def evaluate(
                 progress("evaluating", len(records), len(chosen) * len(changes) * len(entrants))
     evaluation = Evaluation(summarize(records, protocol), records)
     if folder is not None:
-        _write(evaluation, folder)
+        write_files(evaluation, folder)
     return evaluation
-
-
-def _listed(option: str, given: Any) -> list[Any]:
-    parts = given if isinstance(given, list | tuple) else [given]
-    found = [
-        word
-        for part in parts
-        for word in (
-            [w.strip() for w in part.split(",") if w.strip()] if isinstance(part, str) else [part]
-        )
-    ]
-    if not found or (option != "methods" and not all(isinstance(word, str) for word in found)):
-        raise InputError(f"{option} must be one name or more")
-    return found
-
-
-def _entrants(
-    methods: Any, filters: Any, weights: Any, device: str, trial: Callable[..., Trial]
-) -> list[_Entrant]:
-    named: dict[str, dict[str, Any]] = {}
-    for name, own in map(_options, _listed("methods", methods)):
-        if named.setdefault(name, own) != own:
-            raise InputError(f"two methods are named {name}: give mappings with a name each")
-    published = {name for name, own in named.items() if published_networks(own.get("method"))}
-    found = []
-    for (name, own), keep in product(named.items(), _listed("filters", filters)):
-        shared = {"weights": weights, "device": device, "filter": keep}
-        if published and name not in published:  # what is meant for those is not for ours
-            shared |= {
-                "device": "cpu",
-                "weights": weights if weights and Path(weights, NETWORK_FILE).exists() else None,
-            }
-        found.append(_entrant(name, shared | own, trial))
-    return list({(entrant.method, entrant.filter): entrant for entrant in found}.values())
-
-
-def _options(method: Any) -> tuple[str, dict[str, Any]]:
-    """A method's name, and its options of `match`."""
-    if isinstance(method, str):
-        head, *rest = re.split(r":(?=\w+=)", method)
-        name, own = (
-            method,
-            {"preset" if head in PRESETS else "method": head}
-            | dict(part.split("=", 1) for part in rest),
-        )
-    else:
-        own = dict(method) if isinstance(method, Mapping) else {"method": method}
-        name = own.pop("name", None) or ":".join(
-            str(getattr(value, "__name__", value)) for value in own.values()
-        )
-    return name, {check_choice("option of a method", key, OPTIONS): own[key] for key in own}
-
-
-def _entrant(name: str, options: dict[str, Any], trial: Callable[..., Trial]) -> _Entrant:
-    model = options.pop("model", None)
-    plan = plan_search(**options).without_files()
-    made = trial(plan, model and check_choice("model", model, MODELS))
-    files = sorted(
-        path
-        for folder in {SHIPPED_WEIGHTS, plan.weights}
-        for path in folder.iterdir()
-        if path.suffix in (".onnx", ".json", *SUFFIXES) and path.name != "checkpoint.pt"
-    )
-    # Nothing tells whether a function has changed, so its results are never reused.
-    settings = (
-        sorted((key, str(value)) for key, value in options.items())
-        if all(isinstance(v, str | os.PathLike | None) for v in options.values())
-        else uuid.uuid4()
-    )
-    checks = [_plain(check.maps) for check in made.consistency]
-    key = digest(
-        __version__,
-        settings,
-        model,
-        made.protocol,
-        made.detail,
-        checks,
-        made.seed,
-        *map(file_digest, files),
-    )
-    return _Entrant(name, options["filter"], made, key)
-
-
-def _plain(values: Sequence[Any]) -> list[Any]:
-    return [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
 
 
 def _stamp(path: Path | None) -> tuple | None:
@@ -270,7 +148,7 @@ def _load(pair: Pair, condition: Condition, backdrop: Path | None) -> Case:
 
 
 def _measure(
-    entrant: _Entrant, load: Callable[[], Case], store: Store | None, key: str, cold: set[_Entrant]
+    entrant: Entrant, load: Callable[[], Case], store: Store | None, key: str, cold: set[Entrant]
 ) -> Record:
     if store and store.has("trial", key):
         with store.read("trial", key) as stored:
@@ -286,38 +164,3 @@ def _measure(
     if store:
         store.write("trial", key, {"record": record})
     return record
-
-
-def _claim(folder: Path) -> Store:
-    if not (folder / "store" / "trials").is_dir():
-        for path in (*(folder / name for name in OUTPUTS), *folder.glob("plots/*.png")):
-            if path.exists():
-                raise InputError(f"{path} is not from an evaluation, and would be overwritten")
-    make_folder(folder / "store" / "trials")
-    return Store(folder / "store")
-
-
-def _flat(values: Any, prefix: str = "") -> Record:
-    """Nested values under joined names, without the curves."""
-    if not isinstance(values, dict | list):
-        return {prefix: values}
-    items = values.items() if isinstance(values, dict) else enumerate(values)
-    parts = (
-        _flat(value, f"{prefix}_{key}" if prefix else str(key))
-        for key, value in items
-        if key not in ("precisions", "recalls")
-    )
-    return {key: value for part in parts for key, value in part.items()}
-
-
-def _write(evaluation: Evaluation, folder: Path) -> None:
-    with atomic_path(folder / OUTPUTS[0]) as partial_file:
-        partial_file.write_text(evaluation.to_json() + "\n")
-    for name, rows in zip(OUTPUTS[1:], (evaluation.rows, evaluation.records), strict=True):
-        flat = [_flat(row) for row in rows]
-        header = list(dict.fromkeys(key for row in flat for key in row))
-        write_table(folder / name, header, ([row.get(key) for key in header] for row in flat))
-    if available("plot"):
-        from tiepoint.evaluation.charts import draw_charts
-
-        draw_charts(evaluation.rows, evaluation.records, folder / "plots")

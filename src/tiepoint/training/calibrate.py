@@ -13,6 +13,7 @@ from tiepoint.core.atomic import atomic_path
 from tiepoint.core.camera import Camera
 from tiepoint.core.image import Image
 from tiepoint.core.transforms import homogeneous, transform
+from tiepoint.evaluation.metrics import direction_error, rotation_error
 from tiepoint.geometry.estimate import Problem
 from tiepoint.geometry.models import Essential, Model, Planar
 from tiepoint.geometry.verdict import KINDS, WRONG_DEGREES, WRONG_PX, Evidence
@@ -64,8 +65,8 @@ def _states(
 def is_right(model: Model, pair: PosedPair) -> bool:
     """Whether a geometry is within the verdict's limits of the truth."""
     if isinstance(model, Essential):
-        cosines = (np.trace(model.R.T @ pair.R) - 1) / 2, model.t @ pair.t / np.linalg.norm(pair.t)
-        return bool(min(cosines) > np.cos(np.radians(WRONG_DEGREES)))
+        errors = rotation_error(model.R, pair.R), direction_error(model.t, pair.t)
+        return max(errors) < WRONG_DEGREES
     there, _, visible = transfer(pair.views[0].surface, pair.views[1])
     points0, points1 = np.argwhere(visible)[::50, ::-1], there[visible][::50]
     if isinstance(model, Planar):

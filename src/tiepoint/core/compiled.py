@@ -29,3 +29,15 @@ def dot(a: np.ndarray, b: np.ndarray) -> np.float32:
     for k in range(len(a)):
         total += a[k] * b[k]
     return total
+
+
+@kernel
+def keep_least(values: np.ndarray, indices: np.ndarray, value: float, index: int) -> np.float32:
+    """Put an entry into ascending `values` and their `indices`, dropping the last. Returns the new
+    last value. Of equal values, the earlier comes first."""
+    k = len(values) - 1
+    while k > 0 and values[k - 1] > value:
+        values[k], indices[k] = values[k - 1], indices[k - 1]
+        k -= 1
+    values[k], indices[k] = value, index
+    return values[-1]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tiepoint.core.compiled import kernel
+from tiepoint.core.compiled import keep_least, kernel
 from tiepoint.core.features import Matches
 from tiepoint.features.runtime import SHIPPED_WEIGHTS, load_network
 from tiepoint.matchers.base import Proposals
@@ -81,12 +81,7 @@ def nearest_matches(
         worst = np.float32(np.inf)
         for j in range(total):
             if distances[j] < worst:
-                k = count - 1
-                while k > 0 and kept[k - 1] > distances[j]:
-                    kept[k], neighbours[i, k] = kept[k - 1], neighbours[i, k - 1]
-                    k -= 1
-                kept[k], neighbours[i, k] = distances[j], j
-                worst = kept[count - 1]
+                worst = keep_least(kept, neighbours[i], distances[j], j)
         for k in range(count):
             j = neighbours[i, k]
             offsets[i, k, 0] = a * (x0[j] - px) + b * (y0[j] - py)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tiepoint.core.compiled import kernel
+from tiepoint.core.compiled import keep_least, kernel
 from tiepoint.core.threads import split_products
 from tiepoint.matchers.nearest import Neighbours, products
 
@@ -65,12 +65,7 @@ def _shortlist(products: np.ndarray, halves: np.ndarray, candidates: np.ndarray)
         kept[:] = worst
         for j in range(width):
             if row[j] < worst:
-                k = count - 1
-                while k > 0 and kept[k - 1] > row[j]:
-                    kept[k], candidates[i, k] = kept[k - 1], candidates[i, k - 1]
-                    k -= 1
-                kept[k], candidates[i, k] = row[j], j
-                worst = kept[count - 1]
+                worst = keep_least(kept, candidates[i], row[j], j)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Tie points and two-view geometry on a CPU, under noise, rotation and scale change."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from tiepoint.pipeline.match import extract, match, save_cloud
     from tiepoint.registration.register import register
     from tiepoint.registration.result import Registration
+
+# ONNX Runtime stores a device id and queues events for upload as it is imported, unless told not
+# to. Every worker imports this package first.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.2.0"
 __all__ = [

@@ -19,7 +19,7 @@ from scenes import (
 
 import tiepoint
 from tiepoint.core.transforms import affine
-from tiepoint.pipeline.shots import standard_shot
+from tiepoint.pipeline.views import standard_view
 
 NOISES = [
     ("gaussian", 0.15),
@@ -140,7 +140,7 @@ def test_gaps_in_the_clouds_are_a_match():
 def test_empty_canvas_costs_no_resolution():
     H = about_centre(grey("left"), 45, shift=(70, 190))
     plain, turned = (
-        standard_shot(tiepoint.extract(image)).linear[0, 0]
+        standard_view(tiepoint.extract(image)).linear[0, 0]
         for image in (grey("left"), warped(grey("left"), H, (880, 880)))
     )
     assert turned == pytest.approx(plain, rel=0.1)

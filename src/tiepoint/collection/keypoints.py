@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 
 from tiepoint.core.compiled import kernel
-from tiepoint.pipeline.shots import BASE_AREA
+from tiepoint.pipeline.views import BASE_AREA
 
 RADIUS = 3.5  # px of a standard view: ends this close are one keypoint
 ROUNDS = 30

@@ -26,13 +26,13 @@ from tiepoint.matchers import spot
 from tiepoint.matchers.base import KeypointMatcher, Matcher
 from tiepoint.matchers.checkpoints import CHECKPOINTS
 from tiepoint.matchers.registry import resolve
-from tiepoint.pipeline.attempts import first_shot
+from tiepoint.pipeline.attempts import first_view
 from tiepoint.pipeline.conclude import conclude
 from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.prepare import Prepared, prepare
 from tiepoint.pipeline.presets import GLANCE
 from tiepoint.pipeline.search import Search
-from tiepoint.pipeline.shots import Shot, standard_shot
+from tiepoint.pipeline.views import ViewSpec, standard_view
 
 WORK_VERSION = "0.1.0"  # change it when stored features or pairs would mislead
 CACHE_BYTES = 600_000_000  # of images and features, in each worker
@@ -78,14 +78,14 @@ class Job:
         """Of a glance at a pair, or of the preset's full search."""
         return digest(self.key, first.key, second.key, self.seed, thorough and self.preset)
 
-    def first_views(self, image: Prepared) -> list[tuple[Matcher, Shot]]:
+    def first_views(self, image: Prepared) -> list[tuple[Matcher, ViewSpec]]:
         """What a glance needs of every image."""
-        views: list[tuple[Matcher, Shot]] = []
+        views: list[tuple[Matcher, ViewSpec]] = []
         for member in resolve(self.method or "net", self.weights):
-            matcher = member.matcher.scout or member.matcher
+            matcher = member.matcher.view_selector or member.matcher
             if isinstance(matcher, KeypointMatcher):
-                shots = [first_shot(image, matcher), standard_shot(image, 1, 45)]
-                views += [(matcher, s) for s in shots[: 2 - matcher.invariant] if s.renderable]
+                specs = [first_view(image, matcher), standard_view(image, 1, 45)]
+                views += [(matcher, s) for s in specs[: 2 - matcher.invariant] if s.renderable]
         return views
 
 
@@ -97,8 +97,8 @@ def describe_photo(job: Job, photo: Photo) -> str | None:
     except InputError as error:
         return str(error)
     network = resolve("net", job.weights)[0].matcher
-    shots = [standard_shot(image, 1, degrees) for degrees in (0, 45)]
-    if not shots[0].renderable:
+    specs = [standard_view(image, 1, degrees) for degrees in (0, 45)]
+    if not specs[0].renderable:
         return f"{photo.name!r} is too small, too narrow, or all masked"
     camera = image.image.camera
     facts = {
@@ -107,7 +107,7 @@ def describe_photo(job: Job, photo: Photo) -> str | None:
         "focal": camera and camera.fx,
         "maker": " ".join(str(exif.get(tag, "")) for tag in _EXIF_CAMERA),
         "position": gps_position(exif),
-        "signature": signature([s.describe(network).descriptors for s in shots if s.renderable]),
+        "signature": signature([s.describe(network).descriptors for s in specs if s.renderable]),
     }
     arrays: dict[str, np.ndarray] = {}
     for i, (matcher, view) in enumerate(job.first_views(image)):
@@ -156,9 +156,9 @@ def _load(job: Job, photo: Photo) -> Prepared:
     image = prepare(read_image(photo.path, photo.mask))
     image = replace(image, image=replace(image.image, pixels=image.pyramid[0].pixels))
     with job.store.read("feature", job.photo_key(photo)) as stored:
-        for i, (matcher, shot) in enumerate(job.first_views(image)):
+        for i, (matcher, spec) in enumerate(job.first_views(image)):
             points, frames, descriptors = (stored[f"{name}{i}"] for name in _FEATURES)
-            shot.remember(matcher, Features(points, frames, descriptors.astype(np.float32)))
+            spec.remember(matcher, Features(points, frames, descriptors.astype(np.float32)))
     return image
 
 

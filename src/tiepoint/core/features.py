@@ -73,7 +73,7 @@ class Matches(_Rows):
         points, maps = np.zeros((0, 2)), np.zeros((0, 2, 2))
         return cls(points, points, np.zeros(0), maps, maps, np.zeros(0))
 
-    def carried(self, first: np.ndarray, second: np.ndarray) -> Self:
+    def transformed(self, first: np.ndarray, second: np.ndarray) -> Self:
         """In other coordinates, to which these affine 3×3 maps lead from each image."""
         linear = second[:2, :2]
         return replace(

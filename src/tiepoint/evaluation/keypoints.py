@@ -12,10 +12,10 @@ from tiepoint.evaluation.pairs import Case
 from tiepoint.geometry.estimate import Problem
 from tiepoint.matchers.guided import nearest_points
 from tiepoint.matchers.registry import resolve
-from tiepoint.pipeline.attempts import best_turns, first_shot
+from tiepoint.pipeline.attempts import best_turns, first_view
 from tiepoint.pipeline.plan import Plan
 from tiepoint.pipeline.prepare import prepare
-from tiepoint.pipeline.search import Probe, Search
+from tiepoint.pipeline.search import Search, ViewPair
 
 REGION_PX = 30.0  # regions are compared as if the first had this radius (Mikolajczyk et al., 2005)
 MAX_OVERLAP_ERROR = 0.5
@@ -106,15 +106,15 @@ def inspect(case: Case, plan: Plan, problem: Problem) -> dict[str, Any]:
     """Measures of one matcher on the first pair of views, with no further search or refinement."""
     matcher = (plan.members or resolve("net", plan.weights))[0].matcher
     search = Search(prepare(case.images[0]), prepare(case.images[1]), problem, plan.filter)
-    views = first_shot(search.first, matcher), first_shot(search.second, matcher)
+    views = first_view(search.first, matcher), first_view(search.second, matcher)
     H = case.truth.H
     found: dict[str, Any] = {}
-    if not all(shot.renderable for shot in views):
+    if not all(spec.renderable for spec in views):
         return found
     with search.timed("detect"):
-        for shot in views:
-            shot.describe(matcher)
-    probe = Probe(*views, 0 if matcher.invariant else best_turns(search, matcher, views))
+        for spec in views:
+            spec.describe(matcher)
+    probe = ViewPair(*views, 0 if matcher.invariant else best_turns(search, matcher, views))
     detecting, search.seconds["match"], search.seconds["filter"] = search.seconds["detect"], 0, 0
     finding = search.find(matcher, probe, ALL_KEYPOINTS)
     proposals, kept = finding.proposals.matches, finding.matches

@@ -57,7 +57,7 @@ def triangulate(
 def depth_zooms(problem: Problem, matches: Matches) -> np.ndarray:
     """(N,): how much larger each match's surroundings are in image 1, by their depths, or NaN."""
     zooms = np.full(len(matches), np.nan)
-    ideal = problem.ideal(matches)
+    ideal = problem.undistorted(matches)
     rows = np.flatnonzero(np.isfinite(ideal.points0 + ideal.points1).all(1))
     if not (problem.camera0 and problem.camera1 and len(rows) >= 2 * MIN_MATCHES):
         return zooms
@@ -74,7 +74,7 @@ def find_depth(
     fit: Fit, inliers: Matches, problem: Problem, exif: tuple[Camera | None, Camera | None]
 ) -> Depth:
     """Triangulate the `inliers` of an epipolar geometry, with the best focal lengths at hand."""
-    ideal, model = problem.ideal(inliers), fit.model
+    ideal, model = problem.undistorted(inliers), fit.model
     given = problem.camera0, problem.camera1
     known = [camera or tagged for camera, tagged in zip(given, exif, strict=True)]
     sources = [

@@ -33,7 +33,7 @@ class Problem:
     camera1: Camera | None = None
     seed: int = 0
 
-    def ideal(self, matches: Matches, slack: float = 1.0) -> Matches:
+    def undistorted(self, matches: Matches, slack: float = 1.0) -> Matches:
         """Matches as pinhole cameras would see them, with the error that no model explains."""
         zoom = float(np.median(scales(matches.affines))) if len(matches) else 1.0
         diagonal = min(np.hypot(*self.size1), np.hypot(*self.size0) * zoom)
@@ -46,8 +46,8 @@ class Problem:
         )
 
     def weighed(self, matches: Matches, model: Model) -> Matches:
-        """`ideal`, with the slack that suits `model`."""
-        return self.ideal(matches, PLANE_SLACK if isinstance(model, Planar) else 1)
+        """`undistorted`, with the slack that suits `model`."""
+        return self.undistorted(matches, PLANE_SLACK if isinstance(model, Planar) else 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ def estimate(matches: Matches, problem: Problem, hint: Geometry | None = None) -
     """The best geometry for `matches`, or None. An earlier `hint` competes with fresh guesses."""
     if min(len(np.unique(p @ [1, 1j])) for p in (matches.points0, matches.points1)) < MIN_MATCHES:
         return None
-    tight, loose = problem.ideal(matches), problem.ideal(matches, PLANE_SLACK)
+    tight, loose = problem.undistorted(matches), problem.ideal(matches, PLANE_SLACK)
     earlier = hint.fit.model if hint else None
     if problem.model in PLANAR_MODELS:
         guess = ransac.guess_planar(problem.model, loose, problem.seed)

@@ -36,7 +36,7 @@ def refine(
     matches: Matches,
     levels0: Levels,
     levels1: Levels,
-    grain: float = 0.0,
+    noise_sigma: float = 0.0,
     radius: int | None = None,
     rigidity: float = RIGIDITY,
 ) -> Matches:
@@ -44,7 +44,7 @@ def refine(
 
     Patches shrink by halves until they reach the pixels of the coarser image; each match keeps the
     size that locates it best. Matches that align at no size stay as they were, with a correlation
-    of 0. `grain`, the 0-1 deviation of the noise, widens the covariances and, unless their
+    of 0. `noise_sigma`, the 0-1 deviation of the noise, widens the covariances and, unless their
     `radius` is given, the patches.
     """
     zoom = scales(matches.affines)
@@ -55,7 +55,7 @@ def refine(
     points1, affines = matches.points1.copy(), matches.affines.copy()
     covariances, correlations = matches.covariances.copy(), np.zeros(len(matches))
     variances = np.full(len(matches), np.inf)
-    grid = window(radius or round(min(RADIUS + 50 * grain, MAX_RADIUS)))
+    grid = window(radius or round(min(RADIUS + 50 * noise_sigma, MAX_RADIUS)))
     for halving in range(halvings.max(initial=-1), -1, -1):
         rows = np.flatnonzero(
             (halvings >= halving) & ((correlations > 0) | (halvings - halving < 2))
@@ -76,7 +76,9 @@ def refine(
         points1[rows], affines[rows] = warps1[good, :, 2], frames[good] / steps[good, None, None]
         covariances[rows], variances[rows] = covariance[good], variance[good]
         correlations[rows] = fit[good, 0]
-    covariances[correlations > 0] *= (1 + 6 * grain) ** 2  # blurred noise repeats across samples
+    covariances[correlations > 0] *= (
+        1 + 6 * noise_sigma
+    ) ** 2  # blurred noise repeats across samples
     return replace(
         matches,
         points1=points1,

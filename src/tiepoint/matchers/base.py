@@ -53,7 +53,7 @@ class Matcher(Protocol):
         """Whether it copes with any turn and zoom by itself, so that searching them is useless."""
 
     @property
-    def scout(self) -> "Matcher | None":
+    def view_selector(self) -> "Matcher | None":
         """A quicker matcher that picks the views for it, if it is too slow to try them all."""
 
     def __hash__(self) -> int: ...
@@ -78,7 +78,7 @@ class KeypointMatcher:
     steer: Callable[[Features, int], Features] | None = None
     keypoints: int = 4096
     search: Callable[[np.ndarray, np.ndarray], Neighbours] = nearest_neighbours
-    scout = None
+    view_selector = None
 
     @property
     def invariant(self) -> bool:

@@ -24,7 +24,7 @@ class FunctionMatcher:
     """
 
     function: Callable[..., Any]
-    scout: Matcher | None = None
+    view_selector: Matcher | None = None
     invariant = False
 
     def describe(self, view: View) -> View:
@@ -48,7 +48,7 @@ class FileMatcher:
     points1: np.ndarray
     scores: np.ndarray
     invariant = True
-    scout = None
+    view_selector = None
 
     def describe(self, view: View) -> float:
         return float(scales(view.to_image[:2, :2]))

@@ -64,7 +64,7 @@ class _Seen:
 class SparseMatcher:
     """A `detector`'s keypoints and descriptors, matched by `glue` or else as nearest neighbours."""
 
-    scout: Matcher
+    view_selector: Matcher
     detector: Network
     glue: Network | None = None
     invariant = False

@@ -60,7 +60,7 @@ class SpotMatcher:
     """Runs the networks in the folder `weights`."""
 
     weights: Path
-    scout: Matcher | None
+    view_selector: Matcher | None
     switches: Switches = VARIANTS[""]
     invariant = False
 

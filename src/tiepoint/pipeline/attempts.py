@@ -9,8 +9,8 @@ import numpy as np
 from tiepoint.core.transforms import scales
 from tiepoint.matchers.base import Matcher
 from tiepoint.pipeline.prepare import Prepared
-from tiepoint.pipeline.search import Probe, Search, strength
-from tiepoint.pipeline.shots import Shot, overall_map, overlap_shots, standard_shot
+from tiepoint.pipeline.search import Search, ViewPair, strength
+from tiepoint.pipeline.views import ViewSpec, overall_map, overlap_views, standard_view
 
 Attempt = Callable[[Search, Matcher], None]
 
@@ -23,17 +23,17 @@ MIN_STRENGTH = 3.5
 GLANCE_TRACE, GLANCE_CLEAR = 5, 15  # strengths
 MIN_GUIDES = 6
 TILTS = ((2.2, 4), (4, 8), (7, 12), (13, 20))  # each with its number of directions
-NOISY_GRAIN = 0.05
+NOISY_SIGMA = 0.05
 SAME_MAP = 0.12
 TRACE = 0.05  # the probability of one scene below which costly attempts are not worth making
 
 
 def _best_of(
-    search: Search, matcher: Matcher, views: Iterable[tuple[Shot, Shot]], limit: int
+    search: Search, matcher: Matcher, views: Iterable[tuple[ViewSpec, ViewSpec]], limit: int
 ) -> None:
     """Try each pair of views under all quarter turns with `limit` keypoints; follow up the best."""
-    usable = [pair for pair in views if all(shot.renderable for shot in pair)]
-    probes = [Probe(*pair, turns) for pair, turns in product(usable, range(4))]
+    usable = [pair for pair in views if all(spec.renderable for spec in pair)]
+    probes = [ViewPair(*pair, turns) for pair, turns in product(usable, range(4))]
     strengths = search.survey(matcher, probes, limit)
     if max(strengths, default=0) >= MIN_STRENGTH:
         search.add(search.find(matcher, probes[np.argmax(strengths)], 2 * KEYPOINTS))
@@ -48,23 +48,23 @@ def _lost(search: Search, matcher: Matcher) -> bool:
 
 
 def _noisy(search: Search) -> bool:
-    return max(image.grain for image in search.images) >= NOISY_GRAIN
+    return max(image.noise_sigma for image in search.images) >= NOISY_SIGMA
 
 
-def first_shot(image: Prepared, matcher: Matcher) -> Shot:
+def first_view(image: Prepared, matcher: Matcher) -> ViewSpec:
     """The view that every search begins with."""
-    usual = standard_shot(image)
+    usual = standard_view(image)
     if not matcher.invariant:
         return usual
     # Small images are enlarged already, and more would cost much and add nothing.
-    return standard_shot(image, max(1, INVARIANT_ZOOM / max(1, float(scales(usual.linear)))))
+    return standard_view(image, max(1, INVARIANT_ZOOM / max(1, float(scales(usual.linear)))))
 
 
 def glimpse(search: Search, matcher: Matcher) -> None:
     """Small views and few points, which is enough for most upright pairs."""
-    views = standard_shot(search.first, GLIMPSE_ZOOM), standard_shot(search.second, GLIMPSE_ZOOM)
-    if not (matcher.invariant or matcher.scout) and all(shot.renderable for shot in views):
-        found = search.find(matcher, Probe(*views), GLIMPSE_KEYPOINTS)
+    views = standard_view(search.first, GLIMPSE_ZOOM), standard_view(search.second, GLIMPSE_ZOOM)
+    if not (matcher.invariant or matcher.view_selector) and all(spec.renderable for spec in views):
+        found = search.find(matcher, ViewPair(*views), GLIMPSE_KEYPOINTS)
         if len(found.matches) >= GLIMPSE_MATCHES // 4:
             search.add(
                 replace(found, proposals=replace(found.proposals, features=None)), GLIMPSE_MATCHES
@@ -72,39 +72,39 @@ def glimpse(search: Search, matcher: Matcher) -> None:
 
 
 def best_turns(
-    search: Search, matcher: Matcher, views: tuple[Shot, Shot], margin: float = 0
+    search: Search, matcher: Matcher, views: tuple[ViewSpec, ViewSpec], margin: float = 0
 ) -> int:
     """The quarter turns of the second view that match best, if by `margin` better than none."""
     strengths = search.survey(
-        matcher, [Probe(*views, turns) for turns in range(4)], PROBE_KEYPOINTS
+        matcher, [ViewPair(*views, turns) for turns in range(4)], PROBE_KEYPOINTS
     )
     return int(np.argmax(strengths)) if max(strengths) > strengths[0] + margin else 0
 
 
 def upright(search: Search, matcher: Matcher) -> None:
     """The two images as they are, or under the quarter turn that matches best."""
-    views = first_shot(search.first, matcher), first_shot(search.second, matcher)
-    if not all(shot.renderable for shot in views):
+    views = first_view(search.first, matcher), first_view(search.second, matcher)
+    if not all(spec.renderable for spec in views):
         return
-    if matcher.scout:
+    if matcher.view_selector:
         turns = best_turns(search, matcher, views, MIN_STRENGTH)
-        search.add(search.find(matcher, Probe(*views, turns), KEYPOINTS))
+        search.add(search.find(matcher, ViewPair(*views, turns), KEYPOINTS))
         return
-    best = search.find(matcher, Probe(*views), KEYPOINTS)
+    best = search.find(matcher, ViewPair(*views), KEYPOINTS)
     doubtful = strength(best.matches) < CLEAR_STRENGTH and not matcher.invariant
     if doubtful and (turns := best_turns(search, matcher, views)):
-        turned = search.find(matcher, Probe(*views, turns), KEYPOINTS)
+        turned = search.find(matcher, ViewPair(*views, turns), KEYPOINTS)
         best = max(best, turned, key=lambda finding: strength(finding.matches))
     search.add(best)
 
 
 def glance(search: Search, matcher: Matcher) -> None:
     """`upright` and `diagonal` at once, giving up before any costly step if there is no trace."""
-    first = standard_shot(search.first)
-    seconds = [standard_shot(search.second, 1, degrees) for degrees in (0, 45)]
-    if matcher.invariant or not all(shot.renderable for shot in (first, *seconds)):
+    first = standard_view(search.first)
+    seconds = [standard_view(search.second, 1, degrees) for degrees in (0, 45)]
+    if matcher.invariant or not all(spec.renderable for spec in (first, *seconds)):
         return upright(search, matcher)
-    probes = [Probe(first, second, turns) for second, turns in product(seconds, range(4))]
+    probes = [ViewPair(first, second, turns) for second, turns in product(seconds, range(4))]
     strengths = search.survey(matcher, probes[:1], PROBE_KEYPOINTS)
     if strengths[0] < GLANCE_CLEAR:
         strengths += search.survey(matcher, probes[1:], PROBE_KEYPOINTS)
@@ -115,17 +115,19 @@ def glance(search: Search, matcher: Matcher) -> None:
 def diagonal(search: Search, matcher: Matcher) -> None:
     """Half-way between the quarter turns."""
     if _lost(search, matcher):
-        views = standard_shot(search.first), standard_shot(search.second, 1, 45)
+        views = standard_view(search.first), standard_view(search.second, 1, 45)
         _best_of(search, matcher, [views], PROBE_KEYPOINTS)
 
 
-def _gaps(search: Search, larger: float, smaller: Iterable[float]) -> list[tuple[Shot, Shot]]:
+def _gaps(
+    search: Search, larger: float, smaller: Iterable[float]
+) -> list[tuple[ViewSpec, ViewSpec]]:
     """One image at the zoom `larger`, the other at each of `smaller`, in either order."""
-    whole0, whole1 = standard_shot(search.first, larger), standard_shot(search.second, larger)
+    whole0, whole1 = standard_view(search.first, larger), standard_view(search.second, larger)
     views = []
     for zoom, degrees in product(smaller, (0, 45)):
-        views.append((standard_shot(search.first, zoom, degrees), whole1))
-        views.append((whole0, standard_shot(search.second, zoom, degrees)))
+        views.append((standard_view(search.first, zoom, degrees), whole1))
+        views.append((whole0, standard_view(search.second, zoom, degrees)))
     return views
 
 
@@ -144,8 +146,8 @@ def far_zooms(search: Search, matcher: Matcher) -> None:
 def finer(search: Search, matcher: Matcher) -> None:
     """Both images in more detail, where there is a trace of an overlap."""
     if _lost(search, matcher) and search.verdict.related > TRACE:
-        first = standard_shot(search.first, 1.7)
-        views = [(first, standard_shot(search.second, 1.7, degrees)) for degrees in (0, 45)]
+        first = standard_view(search.first, 1.7)
+        views = [(first, standard_view(search.second, 1.7, degrees)) for degrees in (0, 45)]
         _best_of(search, matcher, views, 3000)
 
 
@@ -164,8 +166,8 @@ def _rival(search: Search, matcher: Matcher, first: Prepared, second: Prepared) 
         if matcher.invariant:
             upright(rival, matcher)
         else:
-            shot = standard_shot(first)
-            views = [(shot, standard_shot(second, 1, degrees)) for degrees in (0, 45)]
+            spec = standard_view(first)
+            views = [(spec, standard_view(second, 1, degrees)) for degrees in (0, 45)]
             _best_of(rival, matcher, views, PROBE_KEYPOINTS)
         if rival.verdict.related > 0.9 and rival.verdict.evidence.aligned_places > 2 * aligned + 8:
             vars(search).update(vars(rival))
@@ -199,12 +201,12 @@ def tilts(search: Search, matcher: Matcher) -> None:
         for axis in np.arange(directions) * 180 / directions:
             # Turned with the squeeze, so that the view has little empty canvas.
             slanted = [
-                standard_shot(image, zoom * tilt**0.25, -axis, tilt, axis)
+                standard_view(image, zoom * tilt**0.25, -axis, tilt, axis)
                 for image in search.images
             ]
             for degrees in (0, 45):
-                views.append((slanted[0], standard_shot(search.second, 1, degrees)))
-                views.append((standard_shot(search.first, 1, degrees), slanted[1]))
+                views.append((slanted[0], standard_view(search.second, 1, degrees)))
+                views.append((standard_view(search.first, 1, degrees), slanted[1]))
         _best_of(search, matcher, views, KEYPOINTS)
 
 
@@ -223,9 +225,9 @@ def rematch(search: Search, matcher: Matcher, zoom: float = 1) -> None:
         if how == [matcher, zoom] and np.abs(change).max() < SAME_MAP:
             return
     search.rematched.append((matcher, zoom, to_second))
-    views = overlap_shots(search.first, search.second, to_second, zoom)
-    if all(shot.renderable for shot in views):
-        search.add(search.find(matcher, Probe(*views), round(2048 * zoom)))
+    views = overlap_views(search.first, search.second, to_second, zoom)
+    if all(spec.renderable for spec in views):
+        search.add(search.find(matcher, ViewPair(*views), round(2048 * zoom)))
 
 
 def through_noise(search: Search, matcher: Matcher) -> None:

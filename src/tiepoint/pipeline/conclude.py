@@ -11,7 +11,7 @@ from tiepoint.geometry.estimate import MIN_MATCHES, PLANAR_MODELS, Geometry
 from tiepoint.geometry.models import Essential, Planar
 from tiepoint.pipeline.ensembles import found_by
 from tiepoint.pipeline.search import Search
-from tiepoint.pipeline.shots import standard_shot
+from tiepoint.pipeline.views import standard_view
 
 
 def conclude(search: Search, triangulate: bool = True) -> Result:
@@ -86,7 +86,7 @@ def _refusal(search: Search) -> str:
     for side, image in enumerate((search.first, search.second)):
         if image.image.valid is not None and not image.image.valid.any():
             return f"every pixel of image {side} is masked"
-        if not standard_shot(image).renderable:
+        if not standard_view(image).renderable:
             return (
                 f"image {side} is too small or too narrow: it needs about {SIDE_MULTIPLE} px a side"
             )

@@ -11,7 +11,7 @@ from tiepoint.io.cameras import read_camera
 from tiepoint.io.clouds import write_cloud
 from tiepoint.io.images import read_image, with_mask
 from tiepoint.matchers.registry import resolve, weights_folder
-from tiepoint.pipeline.attempts import first_shot
+from tiepoint.pipeline.attempts import first_view
 from tiepoint.pipeline.conclude import conclude
 from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.prepare import Prepared, prepare
@@ -100,9 +100,11 @@ def extract(
     """
     members = resolve("net" if method is None else method, weights_folder(weights, method), device)
     prepared = _prepared(image, mask, band, page)
-    for matcher in (m for member in members for m in (member.matcher, member.matcher.scout) if m):
-        if (shot := first_shot(prepared, matcher)).renderable:
-            shot.describe(matcher)
+    for matcher in (
+        m for member in members for m in (member.matcher, member.matcher.view_selector) if m
+    ):
+        if (spec := first_view(prepared, matcher)).renderable:
+            spec.describe(matcher)
     return prepared
 
 

@@ -9,7 +9,7 @@ from tiepoint.core.features import Matches
 from tiepoint.core.transforms import transform
 from tiepoint.geometry.verdict import Evidence
 from tiepoint.pipeline.prepare import Prepared
-from tiepoint.pipeline.shots import overall_map
+from tiepoint.pipeline.views import overall_map
 
 GRID = 14  # cells a side
 MARGIN = 2  # cells along each edge, where overlays and frames usually are
@@ -43,7 +43,7 @@ def _detailed(image: Prepared) -> np.ndarray:
         detail = small.astype(np.float32) - cv2.blur(small, (5, 5))
         if level.valid is not None:
             detail *= cv2.erode(cv2.resize(level.valid, (side, side)), np.ones((5, 5))) == 255
-        noise = 255 * image.grain * side / np.sqrt(np.prod(image.size))
+        noise = 255 * image.noise_sigma * side / np.sqrt(np.prod(image.size))
         power = np.square(detail).reshape(GRID, CELL_PX, GRID, CELL_PX).mean((1, 3))
         return power > MIN_DETAIL**2 + 1.5 * noise**2
 

@@ -23,13 +23,13 @@ FULL_CONTRAST = 128  # pictures that span fewer grey levels are stretched
 class Prepared:
     """An image with its features kept. `tiepoint.match` takes it in place of an image.
 
-    `grain` is the 0-1 deviation of the noise that is left in `pyramid[0]`.
+    `noise_sigma` is the 0-1 deviation of the noise that is left in `pyramid[0]`.
     """
 
     image: Image
     pyramid: tuple[View, ...] = field(repr=False)
     noise: Noise
-    grain: float
+    noise_sigma: float
     _kept: dict = field(default_factory=dict, repr=False)
 
     @property
@@ -76,7 +76,7 @@ class Prepared:
 
     def _smoothed(self, level: int) -> np.ndarray:
         """A pyramid level, blurred enough to interpolate and to take gradients through noise."""
-        sigma = min(0.5 + 8 * self.grain / 2**level, 1.5)
+        sigma = min(0.5 + 8 * self.noise_sigma / 2**level, 1.5)
         pixels = self.pyramid[level].pixels
         return self.keep(("smoothed", level), lambda: cv2.GaussianBlur(pixels, (0, 0), sigma))
 
@@ -97,12 +97,12 @@ def prepare(image: Image, clean: bool = True) -> Prepared:
     grey, stripes = remove_stripes(grey) if clean else (grey, 0.0)
     grey = _stretch(grey)
     left = noise if noise.kind == "none" else measure_noise(grey, valid)
-    grain = left.level * (float(grey[::4, ::4].mean()) / 255 if left.kind == "speckle" else 1)
+    noise_sigma = left.level * (float(grey[::4, ::4].mean()) / 255 if left.kind == "speckle" else 1)
     if impulses:
         noise = Noise("saltpepper", impulses)
-    elif stripes > grain:
+    elif stripes > noise_sigma:
         noise = Noise("stripes", stripes)
-    return Prepared(image, build_pyramid(grey, valid), noise, grain)
+    return Prepared(image, build_pyramid(grey, valid), noise, noise_sigma)
 
 
 def _fill(grey: np.ndarray, valid: np.ndarray) -> np.ndarray:

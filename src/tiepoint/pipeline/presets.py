@@ -30,7 +30,7 @@ class Preset:
     """`steps` pairs each attempt with its method. The search ends once the inliers fill `places`
     cells and the model's standard error is under `slack`, as `Evidence` measures them, and the
     verdict has more than `confidence`. `if_slow` are the places and slack that will do after an
-    attempt by a matcher that needs a scout."""
+    attempt by a matcher that needs a view_selector."""
 
     steps: tuple[tuple[Attempt, str], ...]
     places: int
@@ -59,7 +59,7 @@ class Preset:
                 done.add((attempt, matcher))
                 attempt(search, matcher)
             yield attempt
-            if self.satisfied(search.verdict, matcher.scout is not None):
+            if self.satisfied(search.verdict, matcher.view_selector is not None):
                 return
 
 

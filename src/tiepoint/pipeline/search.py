@@ -23,7 +23,7 @@ from tiepoint.matchers.outside import FunctionMatcher
 from tiepoint.pipeline import overlays
 from tiepoint.pipeline.pooling import merge, spread
 from tiepoint.pipeline.prepare import Prepared
-from tiepoint.pipeline.shots import Shot
+from tiepoint.pipeline.views import ViewSpec
 
 MAX_REFINED = 700  # per attempt
 MAX_GUIDED = 500
@@ -34,17 +34,17 @@ GUIDED_CORRELATION = 0.8
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
+class ViewPair:
     """Two views to match, with `turns` quarter turns of the second."""
 
-    first: Shot
-    second: Shot
+    first: ViewSpec
+    second: ViewSpec
     turns: int = 0
 
     @property
-    def reaches(self) -> tuple[float, float]:
+    def areas_px2(self) -> tuple[float, float]:
         """The px² of each image that filters size neighbourhoods by."""
-        return self.first.reach, self.second.reach
+        return self.first.area_px2, self.second.area_px2
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,39 +108,41 @@ class Search:
         model = self.geometry.fit.model
         return model.errors(self.problem.weighed(matches, model)) < INLIER_SIGMAS
 
-    def survey(self, matcher: Matcher, probes: Sequence[Probe], limit: int) -> list[float]:
+    def survey(self, matcher: Matcher, probes: Sequence[ViewPair], limit: int) -> list[float]:
         """The strength of each probe, by the quickest filter that tells true matches from false."""
-        propose = self._proposer(matcher.scout or matcher, probes, limit)
+        propose = self._proposer(matcher.view_selector or matcher, probes, limit)
         with self.timed("match"):
             # A user's function need not be safe on several threads.
             run: Callable = (
-                map if isinstance(matcher, FunctionMatcher) and not matcher.scout else parallel_map
+                map
+                if isinstance(matcher, FunctionMatcher) and not matcher.view_selector
+                else parallel_map
             )
-            kept = list(run(lambda probe: locally_affine(propose(probe), probe.reaches), probes))
+            kept = list(run(lambda probe: locally_affine(propose(probe), probe.areas_px2), probes))
         return [strength(self._uncovered(matches)) for matches in kept]
 
-    def find(self, matcher: Matcher, probe: Probe, limit: int) -> Finding:
+    def find(self, matcher: Matcher, probe: ViewPair, limit: int) -> Finding:
         """Match a probe's views, with `limit` keypoints in the larger of the two."""
         propose = self._proposer(matcher, [probe], limit)
         with self.timed("match"):
             proposals = propose(probe)
         with self.timed("filter"):
-            kept = self.filter(proposals, probe.reaches)
+            kept = self.filter(proposals, probe.areas_px2)
         return Finding(proposals, self._uncovered(kept))
 
     def _proposer(
-        self, matcher: Matcher, probes: Sequence[Probe], limit: int
-    ) -> Callable[[Probe], Proposals]:
+        self, matcher: Matcher, probes: Sequence[ViewPair], limit: int
+    ) -> Callable[[ViewPair], Proposals]:
         """Describe the views of these probes, ready to match any of them."""
-        shots = list(
-            dict.fromkeys(shot for probe in probes for shot in (probe.first, probe.second))
+        specs = list(
+            dict.fromkeys(spec for probe in probes for spec in (probe.first, probe.second))
         )
-        shots.sort(key=lambda shot: -shot.view_area)
+        specs.sort(key=lambda spec: -spec.view_area)
         with self.timed("describe"):
             described = dict(
                 zip(
-                    shots,
-                    parallel_map(lambda s: self._augmented(s).describe(matcher), shots),
+                    specs,
+                    parallel_map(lambda s: self._augmented(s).describe(matcher), specs),
                     strict=True,
                 )
             )
@@ -150,7 +152,7 @@ class Search:
             else None
         )
 
-        def propose(probe: Probe) -> Proposals:
+        def propose(probe: ViewPair) -> Proposals:
             # Keypoints are only comparable at about the same density.
             ratio = probe.first.view_area / probe.second.view_area
             limits = [max(round(limit * min(1, DENSER * r)), FEWEST) for r in (ratio, 1 / ratio)]
@@ -162,13 +164,13 @@ class Search:
 
         return propose
 
-    def _augmented(self, shot: Shot) -> Shot:
+    def _augmented(self, spec: ViewSpec) -> ViewSpec:
         if self.maps is None:
-            return shot
+            return spec
         # Views that were brought to one scale and angle must stay so.
-        side = int(shot.standard and shot.image is self.second)
-        changed = replace(shot, linear=self.maps[side] @ shot.linear)
-        return changed if changed.renderable else shot
+        side = int(spec.standard and spec.image is self.second)
+        changed = replace(spec, linear=self.maps[side] @ spec.linear)
+        return changed if changed.renderable else spec
 
     def _uncovered(self, matches: Matches) -> Matches:
         """Without the matches on logos, timestamps and frames."""
@@ -234,15 +236,15 @@ class Search:
     def refine(self, matches: Matches) -> Matches:
         """Align matches at full resolution, dropping those that end up on ignored pixels."""
         levels = [image.levels for image in self.images]
-        grain = max(image.grain for image in self.images)
+        noise_sigma = max(image.noise_sigma for image in self.images)
         parts = np.array_split(
             np.arange(len(matches)), min(thread_count(), 1 + len(matches) // 200)
         )
         with self.timed("refine"):
             refined = Matches.join(
-                parallel_map(lambda p: refine(matches[p], levels[0], levels[1], grain), parts)
+                parallel_map(lambda p: refine(matches[p], levels[0], levels[1], noise_sigma), parts)
             )
-        ideal = self.problem.ideal(refined)
+        ideal = self.problem.undistorted(refined)
         usable = np.isfinite(ideal.points0 + ideal.points1).all(1)
         return refined[
             usable & self.first.shows(refined.points0) & self.second.shows(refined.points1)

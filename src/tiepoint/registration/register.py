@@ -15,10 +15,10 @@ from tiepoint.pipeline.conclude import conclude
 from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.prepare import Prepared, prepare
 from tiepoint.pipeline.search import Search
+from tiepoint.registration.fit import Rough, fit_warp
 from tiepoint.registration.grid import georeferenced_guess
 from tiepoint.registration.raster import open_raster
 from tiepoint.registration.result import OUTPUTS, Progress, Registration, check_resampling, map_of
-from tiepoint.registration.settle import Rough, settle
 from tiepoint.registration.warp import MODELS
 from tiepoint.registration.windows import Cutout, Source
 from tiepoint.registration.write import SUFFIXES, check_format
@@ -138,13 +138,16 @@ def _find(
         if not result.ok:
             continue
         matches = search.matches[search.inliers(search.matches)]
-        matches = search.problem.ideal(matches).carried(cut0.to_raster, cut1.to_raster)
+        matches = search.problem.undistorted(matches).transformed(cut0.to_raster, cut1.to_raster)
         if np.linalg.cond(base[:2, :2]) < 1.01 and np.linalg.det(base) > 0:
             # Only a claimed scale that is true may go without saying.
             claimed = float(scales(base[:2, :2]) / np.median(scales(matches.affines)))
             base = base if abs(claimed - 1) < 0.1 else np.eye(3)
-        pixel, grain = float(scales(cut1.to_raster[:2, :2])), max(first.grain, second.grain)
-        rough = Rough(matches, base, pixel, grain, negative=search.first is not first)
-        if found := settle(found, fixed, moving, rough, models, seed):
+        pixel, noise_sigma = (
+            float(scales(cut1.to_raster[:2, :2])),
+            max(first.noise_sigma, second.noise_sigma),
+        )
+        rough = Rough(matches, base, pixel, noise_sigma, negative=search.first is not first)
+        if found := fit_warp(found, fixed, moving, rough, models, seed):
             break
     return found

@@ -38,9 +38,9 @@ def overlap_points(warp: Warp, moving_size: tuple[int, int], seen: np.ndarray) -
     return inside if len(inside) else seen
 
 
-def patch_radius(grain: float) -> int:
+def patch_radius(noise_sigma: float) -> int:
     """In samples, under noise of this 0-1 deviation."""
-    return round(min(RADIUS + GROWTH * grain, MAX_RADIUS))
+    return round(min(RADIUS + GROWTH * noise_sigma, MAX_RADIUS))
 
 
 def tile_matches(
@@ -93,14 +93,14 @@ def _refined(
     guesses: Matches, first: Cutout, second: Cutout, negative: bool, radius: int
 ) -> Matches:
     a, b = prepare(first.image), prepare(second.image)
-    local = guesses.carried(np.linalg.inv(first.to_raster), np.linalg.inv(second.to_raster))
+    local = guesses.transformed(np.linalg.inv(first.to_raster), np.linalg.inv(second.to_raster))
     zoom = float(np.median(scales(local.affines)))
     clear = _clear(a, local.points0, radius * max(1, 1 / zoom)) & _clear(
         b, local.points1, radius * max(1, zoom)
     )
     levels = (a.negative() if negative else a).levels, b.levels
-    found = refine(local[clear], *levels, max(a.grain, b.grain), radius, RIGIDITY)
-    return found[found.correlations > 0].carried(first.to_raster, second.to_raster)
+    found = refine(local[clear], *levels, max(a.noise_sigma, b.noise_sigma), radius, RIGIDITY)
+    return found[found.correlations > 0].transformed(first.to_raster, second.to_raster)
 
 
 def _clear(image: Prepared, points: np.ndarray, radius: float) -> np.ndarray:

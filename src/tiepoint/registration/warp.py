@@ -86,7 +86,7 @@ def fit_global(
 
 def unbased(matches: Matches, base: np.ndarray) -> Matches:
     """The matches with the affine 3×3 map `base` undone in the moving image."""
-    return matches.carried(np.eye(3), np.linalg.inv(base))
+    return matches.transformed(np.eye(3), np.linalg.inv(base))
 
 
 def fit_field(flat: Warp, matches: Matches, cells: int, stiffness: float) -> Warp:

@@ -11,7 +11,7 @@ from tiepoint.core.errors import InputError
 from tiepoint.filters.learned import NEIGHBOURS, THRESHOLD, filter_inputs
 from tiepoint.matchers.base import Request
 from tiepoint.matchers.registry import resolve
-from tiepoint.pipeline.attempts import first_shot
+from tiepoint.pipeline.attempts import first_view
 from tiepoint.pipeline.prepare import prepare
 from tiepoint.training.pictures import Pictures
 from tiepoint.training.posed import posed_pair
@@ -96,14 +96,14 @@ def filter_sample(
     matcher = resolve("net", backbone)[0].matcher
     for _ in range(TRIES):
         pair = posed_pair(pictures, rng, degrees=75)
-        shots = [first_shot(prepare(image), matcher) for image in pair.images]
+        specs = [first_view(prepare(image), matcher) for image in pair.images]
         request = Request(
             0 if rng.random() < 0.8 else int(rng.integers(1, 4)),
             [(768, 768), (2048, 2048)][rng.integers(2)],
         )
-        found = matcher.propose(shots[0].describe(matcher), shots[1].describe(matcher), request)
+        found = matcher.propose(specs[0].describe(matcher), specs[1].describe(matcher), request)
         if len(found.matches) > NEIGHBOURS:
-            matches, inputs = filter_inputs(found, shots[1].reach)
+            matches, inputs = filter_inputs(found, specs[1].area_px2)
             return inputs | {"errors": pair.errors(matches.points0, matches.points1)}
     raise InputError("the pictures have too little detail to train the filter on")
 

@@ -20,10 +20,10 @@ OVERLAP_MARGIN = 0.15
 
 
 @dataclass(frozen=True, eq=False)
-class Shot:
+class ViewSpec:
     """A view yet to be rendered: the polygon `region` of `image` under the 2×2 map `linear`.
 
-    What is computed from a `standard` shot is kept with the image, for its other pairs.
+    What is computed from a `standard` spec is kept with the image, for its other pairs.
     """
 
     image: Prepared
@@ -42,7 +42,7 @@ class Shot:
         return self.area * float(scales(self.linear)) ** 2
 
     @property
-    def reach(self) -> float:
+    def area_px2(self) -> float:
         """The px² of the image that filters size neighbourhoods by: a base view or more."""
         return self.area * max(1, BASE_AREA / self.view_area)
 
@@ -61,7 +61,7 @@ class Shot:
         return self.image.keep(self._key(matcher), compute) if self.standard else compute()
 
     def remember(self, matcher: Matcher, description: Any) -> None:
-        """Take what `describe` gave for this standard shot at another time."""
+        """Take what `describe` gave for this standard spec at another time."""
         self.image.keep(self._key(matcher), lambda: description)
 
     def _key(self, matcher: Matcher) -> tuple[Matcher, bytes]:
@@ -89,9 +89,9 @@ def _filled(image: Prepared) -> float:
     return image.keep("filled", compute)
 
 
-def standard_shot(
+def standard_view(
     image: Prepared, zoom: float = 1, degrees: float = 0, tilt: float = 1, axis_degrees: float = 0
-) -> Shot:
+) -> ViewSpec:
     """The image at `zoom` times the base resolution, squeezed by `tilt` along an axis, turned."""
     region = extent(image)
     size = np.maximum(np.ptp(region, axis=0), 1)
@@ -103,7 +103,7 @@ def standard_shot(
     linear = np.diag(filling) if fills else scale * np.eye(2)
     axis = turn(np.radians(axis_degrees))
     squeeze = axis @ np.diag([1 / tilt, 1]) @ axis.T
-    return Shot(image, turn(np.radians(degrees)) @ squeeze @ linear, region, standard=True)
+    return ViewSpec(image, turn(np.radians(degrees)) @ squeeze @ linear, region, standard=True)
 
 
 def overall_map(matches: Matches) -> np.ndarray:
@@ -122,9 +122,9 @@ def overlap(to_other: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndar
     return polygon.reshape(-1, 2).astype(float) if area > 0 else own
 
 
-def overlap_shots(
+def overlap_views(
     first: Prepared, second: Prepared, to_second: np.ndarray, zoom: float = 1
-) -> tuple[Shot, Shot]:
+) -> tuple[ViewSpec, ViewSpec]:
     """Views of the overlap under the affine map `to_second`, at one scale, angle and tilt."""
     box0, box1 = extent(first), extent(second)
 
@@ -137,7 +137,9 @@ def overlap_shots(
     _, stretches, axes = np.linalg.svd(to_second[:2, :2])
     half_tilt = axes.T @ np.diag((stretches / stretches[::-1]) ** 0.25) @ axes
     linear1 = half_tilt @ np.linalg.inv(to_second[:2, :2])
-    area = np.sqrt(Shot(first, half_tilt, region0).area * Shot(second, linear1, region1).area)
+    area = np.sqrt(
+        ViewSpec(first, half_tilt, region0).area * ViewSpec(second, linear1, region1).area
+    )
     scale = zoom * np.sqrt(BASE_AREA / (area * scales(linear1) + 1))
     scale = min(scale, zoom * MAX_BASE_ENLARGEMENT / max(1, float(scales(linear1))) ** 0.7)
-    return Shot(first, scale * half_tilt, region0), Shot(second, scale * linear1, region1)
+    return ViewSpec(first, scale * half_tilt, region0), ViewSpec(second, scale * linear1, region1)

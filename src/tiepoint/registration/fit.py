@@ -24,18 +24,18 @@ COVERAGE_CELLS = 10  # a side
 class Rough:
     """What the overviews gave: `matches` in the rasters' pixels, on top of the affine map `base`.
 
-    pixel: an overview pixel, in moving pixels. grain: the noise's 0-1 deviation.
+    pixel: an overview pixel, in moving pixels. noise_sigma: the noise's 0-1 deviation.
     negative: whether the contrast is reversed.
     """
 
     matches: Matches
     base: np.ndarray
     pixel: float
-    grain: float
+    noise_sigma: float
     negative: bool
 
 
-def settle(
+def fit_warp(
     found: Registration,
     fixed: Source,
     moving: Source,
@@ -45,7 +45,7 @@ def settle(
 ) -> Registration:
     """`found`, with the best of `models` and its quality, or with the reason that none fits."""
     failed = replace(found, reason=f"the images overlap, but no {' or '.join(models)} model fits")
-    matches, radius, least = rough.matches, patch_radius(rough.grain), rough.pixel / 4
+    matches, radius, least = rough.matches, patch_radius(rough.noise_sigma), rough.pixel / 4
     reach = 1.5 * radius * max(1, 1 / float(np.median(scales(matches.affines))))
     choice = choose_warp(matches, reach * rough.pixel, GUIDES, rough.base, fixed.size, seed)
     if choice is None:

@@ -13,7 +13,7 @@ import numpy as np
 from tiepoint.core.camera import Camera
 from tiepoint.core.errors import InputError
 from tiepoint.evaluation.pairs import Pair, Truth, between
-from tiepoint.io.cameras import colmap_camera
+from tiepoint.io.calibrations import colmap_camera
 from tiepoint.io.colmap import read_model
 from tiepoint.io.lines import plain_name, read_lines
 from tiepoint.io.tables import numbers, read_rows

@@ -3,15 +3,20 @@
 from dataclasses import replace
 
 import numpy as np
-from PIL.ExifTags import GPS, IFD, Base
+from PIL.ExifTags import GPS, IFD, Base, Interop
 from PIL.Image import Exif
 
-from tiepoint.core.camera import Camera
+from tiepoint.core.camera import MAX_DIAGONAL_FOCALS, Camera
 from tiepoint.core.transforms import affine
 from tiepoint.io.decoded import Decoded
 
 FULL_FRAME_DIAGONAL_MM = float(np.hypot(36, 24))
+MIN_SENSOR_MM = 2.0
 MM_PER_UNIT = {2: 25.4, 3: 10.0, 4: 1.0, 5: 0.001}
+_SIZE_TAGS = (
+    *(Base.ExifImageWidth, Base.ExifImageHeight, Base.ImageWidth, Base.ImageLength),
+    *(Interop.RelatedImageWidth, Interop.RelatedImageHeight),
+)
 
 
 def apply_exif(stored: Decoded, exif: Exif) -> Decoded:
@@ -35,6 +40,8 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 def _camera(exif: Exif, width: int, height: int) -> Camera | None:
     tags = dict(exif) | exif.get_ifd(IFD.Exif)
+    if IFD.Interop in tags:
+        tags = exif.get_ifd(IFD.Interop) | tags
 
     def number(tag: int) -> float:
         try:
@@ -45,13 +52,17 @@ def _camera(exif: Exif, width: int, height: int) -> Camera | None:
     focal = number(Base.FocalLengthIn35mmFilm) * np.hypot(width, height) / FULL_FRAME_DIAGONAL_MM
     if not focal > 0:
         unit = MM_PER_UNIT.get(tags.get(Base.FocalPlaneResolutionUnit, 2), np.inf)
-        focal = number(Base.FocalLength) * number(Base.FocalPlaneXResolution) / unit
-        # The resolution is that of the picture as taken, which may since have been resized.
-        if taken := max(number(Base.ExifImageWidth), number(Base.ExifImageHeight)):
-            focal *= max(width, height) / taken
-    if not 0 < focal < np.inf:
+        per_mm = number(Base.FocalPlaneXResolution) / unit
+        # The resolution is that of the picture as taken. An editor that shrinks it rewrites some
+        # of the tags for its size; if it rewrote them all, the sensor seems to shrink too.
+        taken = max(map(number, _SIZE_TAGS)) or max(width, height)
+        if taken < MIN_SENSOR_MM * per_mm:
+            return None
+        focal = number(Base.FocalLength) * per_mm * max(width, height) / taken
+    if not np.hypot(width, height) / MAX_DIAGONAL_FOCALS < focal < np.inf:
         return None
-    return Camera(focal, focal, (width - 1) / 2, (height - 1) / 2, size=(width, height))
+    centre = (width - 1) / 2, (height - 1) / 2
+    return Camera(focal, focal, *centre, size=(width, height), guessed=True)
 
 
 def orientation_of(exif: Exif) -> int:

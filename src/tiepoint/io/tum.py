@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import poselib
 
 from tiepoint.core.camera import Camera
 from tiepoint.core.errors import InputError
+from tiepoint.core.transforms import cross_matrix
 from tiepoint.io.cameras import read_camera
 from tiepoint.io.images import read_image
 from tiepoint.io.lines import plain_name, read_lines
@@ -94,9 +94,11 @@ def _nearest(known: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 def _pose(row: np.ndarray) -> np.ndarray:
     """From `timestamp tx ty tz qx qy qz qw`, which is camera to world."""
-    pose = poselib.CameraPose()
-    pose.q, pose.t = np.roll(row[4:], 1) / np.linalg.norm(row[4:]), row[1:4]
-    return np.linalg.inv(np.vstack([pose.Rt, [0, 0, 0, 1]]))
+    *axis, w = row[4:] / np.linalg.norm(row[4:])
+    cross, pose = cross_matrix(np.array(axis)), np.eye(4)
+    pose[:3, :3] += 2 * (w * cross + cross @ cross)
+    pose[:3, 3] = row[1:4]
+    return np.linalg.inv(pose)
 
 
 def _camera(folder: Path) -> Any:

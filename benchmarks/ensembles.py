@@ -13,7 +13,6 @@ import numpy as np
 
 from tiepoint.evaluation import metrics
 from tiepoint.evaluation.datasets import read_dataset, thinned
-from tiepoint.geometry.estimate import Problem
 from tiepoint.pipeline.conclude import conclude
 from tiepoint.pipeline.ensembles import RULES, combine
 from tiepoint.pipeline.plan import plan_search
@@ -31,9 +30,9 @@ def error(search, truth):
 
 def searched(plan, images, problem, kept):
     if not kept.exists():
-        *_, search = plan(*images, problem)
-        kept.write_bytes(pickle.dumps(replace(search, first=None, second=None, rematched=[])))
-    return replace(pickle.loads(kept.read_bytes()), first=images[0], second=images[1])
+        found = plan.search(*images, *problem)
+        kept.write_bytes(pickle.dumps(replace(found, context=None, rematched=())))
+    return replace(pickle.loads(kept.read_bytes()), context=plan.context(*images, *problem))
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -56,7 +55,7 @@ errors = defaultdict(list)
 for pair in thinned(read_dataset(arguments.dataset), arguments.limit):
     case = pair.load()
     images, truth = [prepare(image) for image in case.images], case.truth
-    problem = Problem("essential", images[0].size, images[1].size, truth.camera0, truth.camera1)
+    problem = "essential", truth.camera0, truth.camera1
     stem = pair.id.replace("/", " ")
     searches = {
         name: searched(plan, images, problem, arguments.cache / f"{name} {stem}")

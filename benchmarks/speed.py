@@ -19,7 +19,7 @@ import numpy as np
 from processes import run_command
 
 import tiepoint
-from tiepoint.matchers.catalogue import METHODS
+from tiepoint.matchers.methods import METHODS
 
 SIZES = ((320, 240), (1024, 768), (6000, 4000))
 parser = argparse.ArgumentParser(description=__doc__)
@@ -148,7 +148,9 @@ with tempfile.TemporaryDirectory() as name:
             f"`match`, preset `{p}`": matching("preset", p) for p in ("fast", "default", "best")
         }
         rows |= {
-            f"`match`, `{m.name}`": matching("method", m.name) for m in METHODS if not m.checkpoints
+            f"`match`, `{m.name}`": matching("method", m.name)
+            for m in METHODS.values()
+            if m.listed and not m.checkpoints
         }
     if "others" in arguments.parts:
         rows |= others()

@@ -3,6 +3,7 @@ import pytest
 from scenes import matches_of
 
 from tiepoint.core.transforms import turn
+from tiepoint.core.weights import Weights
 from tiepoint.filters import adalam as fast
 from tiepoint.filters import choose_filter
 from tiepoint.matchers.base import Proposals
@@ -61,7 +62,9 @@ def test_adalam_agrees_with_the_slow_reference(seed):
 @pytest.mark.parametrize("linear", [np.eye(2), 4 * turn(2), 0.3 * turn(-1)])
 def test_true_matches_are_kept_at_any_turn_and_zoom(name, linear):
     found, areas = proposals(0, 300, 700, linear)
-    kept = np.isin(found.matches.points0[:, 0], choose_filter(name)(found, areas).points0[:, 0])
+    kept = np.isin(
+        found.matches.points0[:, 0], choose_filter(name, Weights())(found, areas).points0[:, 0]
+    )
     assert kept[:300].mean() > 0.9
     assert kept[300:].mean() < 0.03
 
@@ -69,7 +72,7 @@ def test_true_matches_are_kept_at_any_turn_and_zoom(name, linear):
 @pytest.mark.parametrize("name", ["adalam", "learned"])
 @pytest.mark.parametrize("count", [0, 1, 11, 1000])
 def test_random_matches_are_dropped(name, count):
-    assert len(choose_filter(name)(*proposals(1, 0, count, np.eye(2)))) <= count / 100
+    assert len(choose_filter(name, Weights())(*proposals(1, 0, count, np.eye(2)))) <= count / 100
 
 
 def test_adalam_keeps_nothing_where_no_map_can_be_fitted():

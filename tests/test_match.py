@@ -23,7 +23,7 @@ from scenes import (
 
 import tiepoint
 from tiepoint.core.transforms import affine, transform
-from tiepoint.features.runtime import SHIPPED_WEIGHTS
+from tiepoint.core.weights import SHIPPED_WEIGHTS
 
 
 def test_stereo_pose_and_true_disparity(stereo):

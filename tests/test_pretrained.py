@@ -10,9 +10,10 @@ from scenes import about_centre, grey, transfer_error, warped
 import tiepoint
 from tiepoint.core.transforms import affine, transform
 from tiepoint.core.view import View
+from tiepoint.core.weights import Weights
 from tiepoint.matchers import checkpoints
 from tiepoint.matchers.base import Request
-from tiepoint.matchers.catalogue import METHODS
+from tiepoint.matchers.methods import METHODS
 from tiepoint.matchers.registry import resolve
 
 torch, kornia = pytest.importorskip("torch"), pytest.importorskip("kornia.feature")
@@ -24,7 +25,7 @@ IMAGE = grey("astronaut")[:224, 112:368].copy()
 def generate(folder, method):
     """Random weights, in the files that the hub has."""
     torch.manual_seed(0)
-    for name in next(known for known in METHODS if known.name == method).checkpoints:
+    for name in METHODS[method].checkpoints:
         wanted = checkpoints.CHECKPOINTS[name]
         network = wanted.build(kornia)
         for kernel in (p for p in network.parameters() if p.ndim == 4):
@@ -42,7 +43,7 @@ def generate(folder, method):
             torch.save(
                 {"state_dict": {f"matcher.{k}": v for k, v in state.items()}}, folder / wanted.file
             )
-    return resolve(method, folder)[0].matcher
+    return resolve(method, Weights(folder))[0].matcher
 
 
 @pytest.mark.skipif(not REAL.is_dir(), reason="the published weights are absent")

@@ -7,8 +7,8 @@ from scenes import LEFT, RIGHT, STEREO, grey, matches_of, noisy, picture, stereo
 import tiepoint
 from tiepoint.core.transforms import transform, turn
 from tiepoint.core.view import View
+from tiepoint.core.weights import Weights
 from tiepoint.features.network import network_maps
-from tiepoint.features.runtime import SHIPPED_WEIGHTS
 from tiepoint.geometry.depth import depth_zooms
 from tiepoint.geometry.estimate import Problem
 from tiepoint.matchers import attention, cells, spot
@@ -115,8 +115,8 @@ def test_depth_gives_the_zoom_of_each_match():
 def test_turned_maps_are_those_of_the_turned_view(turns):
     turned = VIEW.turned(turns)
     steered, computed = (
-        network_maps(VIEW, SHIPPED_WEIGHTS).turned(turns),
-        network_maps(turned, SHIPPED_WEIGHTS),
+        network_maps(VIEW, Weights()).turned(turns),
+        network_maps(turned, Weights()),
     )
     for name, values in vars(steered).items():
         assert np.corrcoef(values.ravel(), getattr(computed, name).ravel())[0, 1] > 0.98

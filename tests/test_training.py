@@ -12,10 +12,10 @@ from views import write_tum
 import tiepoint
 from tiepoint.core.transforms import cross_matrix, homogeneous
 from tiepoint.core.view import View
+from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights
 from tiepoint.features.contrast import normalize_contrast
 from tiepoint.features.grid import grid_of
 from tiepoint.features.network import network_maps
-from tiepoint.features.runtime import SHIPPED_WEIGHTS, load_network
 from tiepoint.matchers import cells
 from tiepoint.matchers.registry import resolve
 from tiepoint.training.pairs import make_sample, render_pair, transfer
@@ -51,7 +51,7 @@ def test_the_network_is_equivariant_to_quarter_turns():
 @torch.no_grad()
 def test_the_int8_network_follows_the_float_one():
     exact = export.Deployed(recipe.load_network(SHIPPED_WEIGHTS))(torch.from_numpy(IMAGE))
-    rounded = load_network(SHIPPED_WEIGHTS / "network.onnx").run(None, {"image": IMAGE})
+    rounded = Weights().network("network.onnx").run(None, {"image": IMAGE})
     for a, b in zip(exact, rounded, strict=True):
         assert np.corrcoef(a.numpy().ravel(), b.ravel())[0, 1] > 0.98
 
@@ -159,7 +159,7 @@ def test_the_onnx_transformer_follows_the_pytorch_one():
     views = (
         View(grey(name)[200:344, 300:508].copy(), None, np.eye(3)) for name in ("left", "right")
     )
-    grids = [grid_of(network_maps(view, SHIPPED_WEIGHTS)) for view in views]
+    grids = [grid_of(network_maps(view, Weights())) for view in views]
     network, tokens = (
         recipe.load_network(SHIPPED_WEIGHTS, "spot").eval(),
         [grid.tokens for grid in grids],
@@ -180,7 +180,5 @@ def test_the_onnx_transformer_follows_the_pytorch_one():
     }
     inputs = {name: values[None].astype(np.float32) for name, values in inputs.items()}
     exact = network.fine(*map(torch.tensor, inputs.values()))
-    for a, b in zip(
-        exact, load_network(SHIPPED_WEIGHTS / "spot-fine.onnx").run(None, inputs), strict=True
-    ):
+    for a, b in zip(exact, Weights().network("spot-fine.onnx").run(None, inputs), strict=True):
         assert np.allclose(a, b, atol=1e-2)

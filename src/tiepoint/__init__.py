@@ -7,14 +7,20 @@ from typing import TYPE_CHECKING, Any
 from tiepoint.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tiepoint.collection.batch import batch
+    from tiepoint.collection.batch import Summary, batch
     from tiepoint.collection.localize import localize
+    from tiepoint.collection.poses import Pose
     from tiepoint.core.camera import Camera
-    from tiepoint.core.result import Result, load
+    from tiepoint.core.depth import Depth
+    from tiepoint.core.image import Noise
+    from tiepoint.core.options import Options
+    from tiepoint.core.result import Candidates, Result, load
     from tiepoint.evaluation.evaluate import evaluate
     from tiepoint.evaluation.imc import submit
-    from tiepoint.pipeline.augmentation import augment
+    from tiepoint.evaluation.outputs import Evaluation
+    from tiepoint.pipeline.augmentation import AugmentedPair, augment
     from tiepoint.pipeline.match import extract, match, save_cloud
+    from tiepoint.pipeline.prepare import Prepared
     from tiepoint.registration.register import register
     from tiepoint.registration.result import Registration
 
@@ -24,10 +30,19 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.2.0"
 __all__ = [
+    "AugmentedPair",
     "Camera",
+    "Candidates",
+    "Depth",
+    "Evaluation",
     "InputError",
+    "Noise",
+    "Options",
+    "Pose",
+    "Prepared",
     "Registration",
     "Result",
+    "Summary",
     "augment",
     "batch",
     "evaluate",
@@ -44,6 +59,15 @@ __all__ = [
 _HOMES = {
     "batch": "collection.batch",
     "localize": "collection.localize",
+    "Summary": "collection.batch",
+    "Pose": "collection.poses",
+    "Depth": "core.depth",
+    "Noise": "core.image",
+    "Options": "core.options",
+    "Candidates": "core.result",
+    "Evaluation": "evaluation.outputs",
+    "AugmentedPair": "pipeline.augmentation",
+    "Prepared": "pipeline.prepare",
     "Camera": "core.camera",
     "Result": "core.result",
     "load": "core.result",

@@ -1,17 +1,18 @@
 """`tiepoint batch` and `tiepoint localize`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
 from tiepoint import InputError
-from tiepoint.cli.options import Method, Seed, Weights, option
+from tiepoint.cli.options import option, search_options
+from tiepoint.core.options import SearchOptions
 
 Workers = Annotated[int | None, option("N", "Local processes; by default one a core.")]
-Preset = Annotated[str, option("NAME", "fast, default or best, for the hard pairs.")]
 
 
+@search_options
 def batch(
     images: Annotated[Path, typer.Argument(metavar="DIR", help="Pictures, in any subfolders.")],
     out: Annotated[Path, option("OUT", "A folder for database.db and the rest.", "--out", "-o")],
@@ -28,11 +29,8 @@ def batch(
     ] = False,
     workers: Workers = None,
     scheduler: Annotated[str | None, option("ADDRESS", "Use a Dask cluster's workers.")] = None,
-    preset: Preset = "default",
-    method: Method = None,
-    weights: Weights = None,
-    seed: Seed = 0,
     json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+    **options: Unpack[SearchOptions],
 ) -> None:
     """Match a folder of photos for COLMAP and hloc. Run it again to resume."""
     import tiepoint
@@ -50,11 +48,8 @@ def batch(
             reconstruct=reconstruct,
             workers=workers,
             scheduler=scheduler,
-            preset=preset,
-            method=method,
-            weights=weights,
-            seed=seed,
             progress=progress,
+            **options,
         )
     for cause in summary.skipped.values():
         typer.echo(f"tiepoint: skipped: {cause}", err=True)
@@ -62,6 +57,7 @@ def batch(
     raise typer.Exit(0 if summary and summary.models != [] else 1)
 
 
+@search_options
 def localize(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A COLMAP model's folder.")],
     images: Annotated[Path, typer.Argument(metavar="IMAGES", help="The folder of its images.")],
@@ -78,9 +74,7 @@ def localize(
         Path | None, option("DIR", "Keeps features for later runs, as OUT/store does.")
     ] = None,
     workers: Workers = None,
-    preset: Preset = "default",
-    weights: Weights = None,
-    seed: Seed = 0,
+    **options: Unpack[SearchOptions],
 ) -> None:
     """Find photos' poses in a COLMAP model, as lines of: name qw qx qy qz tx ty tz."""
     import tiepoint
@@ -105,10 +99,8 @@ def localize(
             neighbours=neighbours,
             cache=cache,
             workers=workers,
-            preset=preset,
-            weights=weights,
-            seed=seed,
             progress=progress,
+            **options,
         )
     text = "".join(f"{pose.line()}\n" for pose in poses if pose)
     if out:

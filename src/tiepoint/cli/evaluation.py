@@ -1,11 +1,12 @@
 """`tiepoint eval` and `tiepoint submit`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
-from tiepoint.cli.options import Augment, Device, Ensemble, Method, Preset, Seed, Weights, option
+from tiepoint.cli.options import option, search_options
+from tiepoint.core.options import SearchOptions
 
 MAX_FAULTS_SHOWN = 10
 
@@ -54,9 +55,9 @@ def evaluate(
     ] = None,
     step: Annotated[int, option("N", "The frames between those of a pair, in TUM's layout.")] = 10,
     camera: Annotated[str | None, option("CAMERA", "That of a sequence in TUM's layout.")] = None,
-    weights: Weights = None,
-    device: Device = "cpu",
-    seed: Seed = 0,
+    weights: Annotated[Path | None, option("DIR", "As for match.")] = None,
+    device: Annotated[str, option("NAME", "As for match.")] = "cpu",
+    seed: Annotated[int, option("N", "As for match.")] = 0,
     out: Annotated[
         Path | None, option("DIR", "For CSV, JSON and plots, and to resume from.", "--out", "-o")
     ] = None,
@@ -103,18 +104,13 @@ def _report(what: str, causes: list[str]) -> None:
         typer.echo(f"tiepoint: {what}: {cause}", err=True)
 
 
+@search_options
 def submit(
     dataset: Annotated[Path, typer.Argument(metavar="DATASET", help="test.csv, or its folder.")],
     out: Annotated[Path, option("FILE", "The .csv file to write.", "--out", "-o")] = Path(
         "submission.csv"
     ),
-    preset: Preset = "default",
-    method: Method = None,
-    ensemble: Ensemble = "pool",
-    augment: Augment = None,
-    weights: Weights = None,
-    device: Device = "cpu",
-    seed: Seed = 0,
+    **options: Unpack[SearchOptions],
 ) -> None:
     """Write a submission for the Image Matching Challenge 2022."""
     import tiepoint
@@ -125,13 +121,7 @@ def submit(
             dataset,
             out,
             progress=progress,
-            preset=preset,
-            method=method,
-            ensemble=ensemble,
-            augment=augment,
-            weights=weights,
-            device=device,
-            seed=seed,
+            **options,
         )
     _report("no F", [f"{name}: {why}" for name, why in failures.items()])
     print(f"Wrote {out}")

@@ -1,23 +1,15 @@
 """`tiepoint match`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
-from tiepoint.cli.options import (
-    Augment,
-    Device,
-    Ensemble,
-    Method,
-    Preset,
-    Seed,
-    Weights,
-    option,
-    second,
-)
+from tiepoint.cli.options import option, search_options, second
+from tiepoint.core.options import Options
 
 
+@search_options
 def match(
     image0: Annotated[Path, typer.Argument(metavar="A", help="The first image.")],
     image1: Annotated[Path, typer.Argument(metavar="B", help="The second image.")],
@@ -36,14 +28,6 @@ def match(
     band1: Annotated[int | None, second("N")] = None,
     page0: Annotated[int | None, option("N", "The page or frame of A to use, from 1.")] = None,
     page1: Annotated[int | None, second("N")] = None,
-    preset: Preset = "default",
-    method: Method = None,
-    filter: Annotated[str | None, option("NAME", "none, ratio, adalam or learned.")] = None,
-    ensemble: Ensemble = "pool",
-    augment: Augment = None,
-    weights: Weights = None,
-    device: Device = "cpu",
-    seed: Seed = 0,
     json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
     out: Annotated[
         Path | None, typer.Option("--out", "-o", metavar="FILE", help="Write a .npz or .csv file.")
@@ -51,6 +35,7 @@ def match(
     plot: Annotated[Path | None, option("FILE", "Write a picture of the matches.")] = None,
     report: Annotated[Path | None, option("FILE", "Write an HTML page to look at.")] = None,
     cloud: Annotated[Path | None, option("FILE", "Write the points in 3D to a .ply file.")] = None,
+    **options: Unpack[Options],
 ) -> None:
     """Find tie points between two images, and their geometry."""
     import tiepoint
@@ -62,7 +47,8 @@ def match(
     from tiepoint.viz import report as reports
     from tiepoint.viz.summary import summarize
 
-    inputs = image0, image1, mask0, mask1, camera0, camera1, method, *(method or "").split("+")
+    method, prior = str(options["method"]), options["prior"]
+    inputs = image0, image1, mask0, mask1, camera0, camera1, prior, method, *method.split("+")
     for path, suffixes in (
         (out, results.SUFFIXES),
         (plot, plots.SUFFIXES),
@@ -81,14 +67,7 @@ def match(
             model=model,
             camera0=camera0,
             camera1=camera1,
-            preset=preset,
-            method=method,
-            filter=filter,
-            ensemble=ensemble,
-            augment=augment,
-            weights=weights,
-            device=device,
-            seed=seed,
+            **options,
         )
     if out:
         result.save(out)

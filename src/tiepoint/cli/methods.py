@@ -6,7 +6,7 @@ def methods() -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from tiepoint.matchers.catalogue import DESCRIPTORS, METHODS
+    from tiepoint.matchers.methods import DESCRIPTORS, METHODS
 
     table = Table(
         Column("method", no_wrap=True),
@@ -16,7 +16,7 @@ def methods() -> None:
         box=None,
         pad_edge=False,
     )
-    for method in METHODS:
+    for method in (method for method in METHODS.values() if method.listed):
         table.add_row(
             method.name,
             method.summary,

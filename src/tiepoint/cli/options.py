@@ -1,9 +1,11 @@
 """Short ways to declare options."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+
+from tiepoint.core.options import Option, takes_options
 
 
 def option(metavar: str, text: str, *names: str) -> Any:
@@ -16,12 +18,10 @@ def second(metavar: str) -> Any:
     return option(metavar, "The same for the other image.")
 
 
-Weights = Annotated[
-    Path | None, option("DIR", "From `tiepoint train`, or a pretrained method's files.")
-]
-Device = Annotated[str, option("NAME", "cpu or cuda, for the pretrained methods.")]
-Seed = Annotated[int, option("N", "Seed of the random sampling.")]
-Preset = Annotated[str, option("NAME", "fast, default or best.")]
-Method = Annotated[str | None, option("NAME", "Matchers to use instead, such as spot or sift+net.")]
-Ensemble = Annotated[str, option("RULE", "pool, agree, average, weighted or variance.")]
-Augment = Annotated[str | None, option("MAPS", "Also match under these, such as flip,turn:30.")]
+def search_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command that ends in `**options: Unpack[record]` a flag for each of those fields."""
+
+    def flag(_: object, field: Option) -> object:
+        return Annotated[field.typed, option(field.placeholder, field.help)]
+
+    return takes_options(command, flag)

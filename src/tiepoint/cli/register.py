@@ -3,12 +3,13 @@
 from functools import partial
 from json import dumps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
 from tiepoint import InputError
-from tiepoint.cli.options import Method, Preset, Seed, Weights, option, second
+from tiepoint.cli.options import option, search_options, second
+from tiepoint.core.options import PairOptions
 
 Moving = Annotated[list[Path], typer.Argument(metavar="MOVING...", help="The images to align.")]
 Write = Annotated[
@@ -19,6 +20,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace outputs that exist
 OUT_HELP = "A .tif, .png or .jpg file; a folder for several images."
 
 
+@search_options
 def register(
     fixed: Annotated[Path, typer.Argument(metavar="FIXED", help="The reference image.")],
     moving: Moving,
@@ -41,13 +43,10 @@ def register(
     band1: Annotated[int | None, second("N")] = None,
     page0: Annotated[int | None, option("N", "The page of FIXED to use, from 1.")] = None,
     page1: Annotated[int | None, second("N")] = None,
-    preset: Preset = "default",
-    method: Method = None,
-    weights: Weights = None,
-    seed: Seed = 0,
     json: Annotated[
         bool, typer.Option("--json", help="Print a line of JSON for each image.")
     ] = False,
+    **options: Unpack[PairOptions],
 ) -> None:
     """Align images to a reference, keeping their bands, values and metadata."""
     import tiepoint
@@ -79,11 +78,8 @@ def register(
                     band1=band1,
                     page0=page0,
                     page1=page1,
-                    preset=preset,
-                    method=method,
-                    weights=weights,
-                    seed=seed,
                     progress=partial(show, image.name),
+                    **options,
                 )
             if found and saved:
                 found.save(saved)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tiepoint.collection.workers import SMALL_JOB, open_workers
 from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.errors import InputError, check_choice, check_count
 from tiepoint.core.extras import require
+from tiepoint.core.options import SearchOptions, takes_options
 from tiepoint.io.tables import write_table
 
 OUTPUTS = ("database.db", "features.h5", "matches.h5", "pairs.txt", "pairs.csv", "summary.json")
@@ -47,6 +48,7 @@ class Summary:
         return json.dumps(asdict(self))
 
 
+@takes_options
 def batch(
     images: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -58,11 +60,8 @@ def batch(
     reconstruct: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
-    preset: str = "default",
-    method: Any = None,
-    weights: str | os.PathLike[str] | None = None,
-    seed: int = 0,
     progress: Progress | None = None,
+    **options: Unpack[SearchOptions],
 ) -> Summary:
     """Match the pictures in the folder `images`, and write COLMAP's and hloc's files to `out`.
 
@@ -89,7 +88,7 @@ def batch(
     folder, out, masks = Path(images), Path(out), None if masks is None else Path(masks)
     check_choice("cameras", cameras, export.CAMERAS)
     check_count("neighbours", neighbours, 1)
-    job = Job.plan(out / "store", preset, method, weights, check_count("seed", seed))
+    job = Job.plan(out / "store", options)
     names = picture_names(folder, [out, masks or out])
     if len(set(map(export.hloc_name, names))) < len(names):
         raise InputError(f"two names in {folder} differ only in / and -, which hloc confuses")
@@ -108,7 +107,7 @@ def batch(
 
     with _claimed(out):
         # A user's function need not be safe on several threads.
-        small = len(photos) <= SMALL_JOB and isinstance(method, str | None)
+        small = len(photos) <= SMALL_JOB and isinstance(options.get("method"), str | None)
         with open_workers(workers, scheduler, small) as crew:
             photos, facts = describe_all(job, photos, crew, report, skipped.__setitem__)
             if len(photos) < 2:
@@ -141,7 +140,7 @@ def batch(
             )
             export.write_hloc(out, usable, facts, shared)
         write_table(out / "pairs.csv", export.CSV_COLUMNS, map(graph.row, range(len(chosen))))
-        models = _reconstruct(out, folder, seed, len(photos), report) if reconstruct else None
+        models = _reconstruct(out, folder, job.seed, len(photos), report) if reconstruct else None
 
         labels = components(len(photos), graph.pairs[matched])
         groups = [

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import poselib
@@ -19,6 +19,7 @@ from tiepoint.collection.workers import open_workers
 from tiepoint.core.atomic import make_folder
 from tiepoint.core.errors import InputError, check_count
 from tiepoint.core.extras import require
+from tiepoint.core.options import SearchOptions, takes_options
 from tiepoint.core.transforms import transform
 from tiepoint.io.colmap import read_model
 from tiepoint.io.exif import stored_size
@@ -43,6 +44,7 @@ class _Reference:
     ids: np.ndarray
 
 
+@takes_options
 def localize(
     model: str | os.PathLike[str],
     images: str | os.PathLike[str],
@@ -52,10 +54,8 @@ def localize(
     neighbours: int = 10,
     cache: str | os.PathLike[str] | None = None,
     workers: int | None = None,
-    preset: str = "default",
-    weights: str | os.PathLike[str] | None = None,
-    seed: int = 0,
     progress: Progress | None = None,
+    **options: Unpack[SearchOptions],
 ) -> list[Pose]:
     """The pose of each of the photos `queries` in a COLMAP `model` of the folder `images`.
 
@@ -84,7 +84,7 @@ def localize(
         raise InputError(f"an image of the model is unusable: {cause}")
 
     with tempfile.TemporaryDirectory() as scratch, open_workers(workers, None) as crew:
-        job = Job.plan(Path(cache or scratch), preset, None, weights, check_count("seed", seed))
+        job = Job.plan(Path(cache or scratch), options)
         make_folder(job.store.folder)
         photos = list(find_photos(Path(images), sorted(posed), None, fail))
         photos, facts = describe_all(job, photos, crew, report, fail)
@@ -122,7 +122,7 @@ def localize(
             places = np.reshape([scene.points3D[i].xyz for i in ids.tolist()], (-1, 3))
             camera = None if given is None else given[plain_name(name)]
             points = transform(to_colmap(about[query]), points)
-            poses[int(query.name)] = _solve(name, points, places, about[query], camera, seed)
+            poses[int(query.name)] = _solve(name, points, places, about[query], camera, job.seed)
             report("localizing", len(poses), len(paths))
     return [poses[n] for n in range(len(paths))]
 
@@ -137,16 +137,14 @@ def sightings(
     points, ids, sigmas = [np.zeros((0, 2))], [np.zeros(0, np.int64)], [np.zeros(0)]
     for thorough in (False, True):
         for reference in references[: FULL_SEARCHES if thorough else None]:
-            search = search_pair(job, reference.photo, query, thorough)
-            anchors = search.matches[
-                search.inliers(search.matches) & (search.matches.correlations > 0)
-            ]
-            if search.verdict.related < 0.5 or not len(anchors):
+            alignment = search_pair(job, reference.photo, query, thorough)
+            anchors = alignment.tie_points
+            if alignment.verdict.related < 0.5 or not len(anchors):
                 continue
             guesses, distances = extended(anchors, reference.points)
-            near = distances < REACH_PER_DIAGONAL * np.hypot(*search.first.size)
+            near = distances < REACH_PER_DIAGONAL * np.hypot(*alignment.context.first.size)
             # Refinement drops matches, so each carries its number in its score.
-            found = search.refine(replace(guesses, scores=np.arange(len(guesses)))[near])
+            found = alignment.context.refine(replace(guesses, scores=np.arange(len(guesses)))[near])
             found = found[found.correlations > MIN_CORRELATION]
             points.append(found.points1)
             ids.append(reference.ids[found.scores])

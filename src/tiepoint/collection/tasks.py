@@ -1,40 +1,34 @@
 """What workers do: describe a photo, and match pairs. Both leave their results in the store."""
 
 import threading
-import uuid
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from tiepoint.collection.photos import Photo, digest, file_digest
+from tiepoint.collection.photos import Photo
 from tiepoint.collection.retrieval import signature
 from tiepoint.collection.store import Store
+from tiepoint.core.digests import digest
 from tiepoint.core.errors import InputError
 from tiepoint.core.features import Features
+from tiepoint.core.options import SearchOptions
 from tiepoint.features.network import NETWORK_FILE
-from tiepoint.features.runtime import SHIPPED_WEIGHTS, holder, load_network
-from tiepoint.filters.learned import FILTER_FILE
-from tiepoint.geometry.estimate import Problem
 from tiepoint.io.exif import gps_position, orientation_of
 from tiepoint.io.images import read_image
 from tiepoint.io.pictures import stored_exif
-from tiepoint.matchers import spot
 from tiepoint.matchers.base import KeypointMatcher, Matcher
-from tiepoint.matchers.checkpoints import CHECKPOINTS
-from tiepoint.matchers.registry import resolve
-from tiepoint.pipeline.attempts import first_view
+from tiepoint.matchers.methods import net
+from tiepoint.pipeline.alignment import Alignment
 from tiepoint.pipeline.conclude import conclude
-from tiepoint.pipeline.plan import plan_search
+from tiepoint.pipeline.plan import Plan, plan_search
+from tiepoint.pipeline.policy import SCREEN
 from tiepoint.pipeline.prepare import Prepared, prepare
-from tiepoint.pipeline.presets import GLANCE
-from tiepoint.pipeline.search import Search
-from tiepoint.pipeline.views import ViewSpec, standard_view
+from tiepoint.pipeline.views import ViewSpec, first_view, standard_view
 
-WORK_VERSION = "0.1.0"  # change it when stored features or pairs would mislead
 CACHE_BYTES = 600_000_000  # of images and features, in each worker
 _FEATURES = [part.name for part in fields(Features)]
 _EXIF_CAMERA = (0x010F, 0x0110)  # make and model
@@ -42,33 +36,32 @@ _EXIF_CAMERA = (0x010F, 0x0110)  # make and model
 
 @dataclass(frozen=True)
 class Job:
-    """The settings of a run, and where its work is kept. `key` stands for the settings."""
+    """The options of a run, and where its work is kept.
+
+    `key` stands for the options that decide features, and `pairs_key` for those that decide pairs,
+    but for the preset.
+    """
 
     store: Store
-    preset: str
-    method: Any
-    weights: Path
+    options: SearchOptions
     seed: int
     key: str
+    pairs_key: str
 
     @classmethod
-    def plan(cls, folder: Path, preset: str, method: Any, weights: Any, seed: int) -> Self:
+    def plan(cls, folder: Path, options: SearchOptions) -> Self:
         """Check the options."""
-        weights = plan_search(preset, method, None, weights).without_files().weights
-        files = [holder(weights, name) / name for name in (NETWORK_FILE, FILTER_FILE)]
-        load_network(files[0])
-        files.append(SHIPPED_WEIGHTS / "verdict.json")
-        if weights != SHIPPED_WEIGHTS:  # spot's own weights, and those of pretrained methods
-            files += [
-                path
-                for path in sorted(weights.iterdir())
-                if path.name == spot.FINE_FILE
-                or any(known.within(weights) == path for known in CHECKPOINTS.values())
-            ]
-        # Nothing tells whether a function has changed, so its work is never reused.
-        named = not any(map(callable, method if isinstance(method, list | tuple) else [method]))
-        key = digest(WORK_VERSION, method if named else uuid.uuid4(), *map(file_digest, files))
-        return cls(Store(folder.absolute()), preset, method, weights, seed, key)
+        plan = plan_search(**options).without_files()
+        plan.weights.network(NETWORK_FILE)
+        key = plan.digest(*plan.options.keys() - {"method", "weights", "device"})
+        if options.get("weights") is not None:
+            options = options | {"weights": plan.weights.folder}
+        return cls(Store(folder.absolute()), options, plan.seed, key, plan.digest("preset"))
+
+    @property
+    def planned(self) -> Plan:
+        """The options, loaded in this process."""
+        return plan_search(**self.options)
 
     def photo_key(self, photo: Photo) -> str:
         """Of its description."""
@@ -76,13 +69,15 @@ class Job:
 
     def pair_key(self, first: Photo, second: Photo, thorough: bool) -> str:
         """Of a glance at a pair, or of the preset's full search."""
-        return digest(self.key, first.key, second.key, self.seed, thorough and self.preset)
+        preset = thorough and self.options.get("preset", "default")
+        return digest(self.pairs_key, first.key, second.key, preset)
 
     def first_views(self, image: Prepared) -> list[tuple[Matcher, ViewSpec]]:
         """What a glance needs of every image."""
         views: list[tuple[Matcher, ViewSpec]] = []
-        for member in resolve(self.method or "net", self.weights):
-            matcher = member.matcher.view_selector or member.matcher
+        plan = self.planned
+        for own in [member.matcher for member in plan.members] or [net(plan.weights)]:
+            matcher = own.view_selector or own
             if isinstance(matcher, KeypointMatcher):
                 specs = [first_view(image, matcher), standard_view(image, 1, 45)]
                 views += [(matcher, s) for s in specs[: 2 - matcher.invariant] if s.renderable]
@@ -96,7 +91,7 @@ def describe_photo(job: Job, photo: Photo) -> str | None:
         image, exif = prepare(read_image(photo.path, photo.mask)), stored_exif(photo.path)
     except InputError as error:
         return str(error)
-    network = resolve("net", job.weights)[0].matcher
+    network = net(job.planned.weights)
     specs = [standard_view(image, 1, degrees) for degrees in (0, 45)]
     if not specs[0].renderable:
         return f"{photo.name!r} is too small, too narrow, or all masked"
@@ -162,12 +157,11 @@ def _load(job: Job, photo: Photo) -> Prepared:
     return image
 
 
-def search_pair(job: Job, first: Photo, second: Photo, thorough: bool) -> Search:
+def search_pair(job: Job, first: Photo, second: Photo, thorough: bool) -> Alignment:
     """A glance at two described photos, or the preset's full search."""
     a, b = recent.get(job, first), recent.get(job, second)
-    plan = plan_search(job.preset if thorough else GLANCE, job.method, None, job.weights)
-    *_, search = plan(a, b, Problem("fundamental", a.size, b.size, seed=job.seed))
-    return search
+    plan = job.planned if thorough else replace(job.planned, preset=SCREEN)
+    return plan.search(a, b, "fundamental")
 
 
 def match_pairs(job: Job, pairs: Sequence[tuple[Photo, Photo]], thorough: bool) -> int:
@@ -176,9 +170,9 @@ def match_pairs(job: Job, pairs: Sequence[tuple[Photo, Photo]], thorough: bool) 
         key = job.pair_key(first, second, thorough)
         if job.store.has("pair", key):
             continue
-        search = search_pair(job, first, second, thorough)
-        result, matches = conclude(search, triangulate=False), search.matches
-        kept = matches[search.inliers(matches) & (matches.correlations > 0) & result.ok]
+        alignment = search_pair(job, first, second, thorough)
+        result = conclude(alignment, triangulate=False)
+        kept = alignment.tie_points if result.ok else alignment.tie_points[:0]
         # One table, since each array of an archive costs time to open.
         table = np.column_stack(
             [

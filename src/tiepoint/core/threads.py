@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -55,35 +55,35 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _PlainBlas:
-    """Within this, BLAS runs on the calling thread alone.
+_blas_owner = threading.Lock()
 
-    Its own threads spin long after each product, on the cores that the next step needs.
+
+@contextmanager
+def plain_blas() -> Iterator[None]:
+    """Within this, BLAS starts no threads: they spin long after each product, on cores we need.
+
+    The limit is the whole process's, and only the thread that set it can lift it. So the first
+    thread to enter does both, and the others do nothing.
     """
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.lock, self.users = threading.Lock(), 0
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if not self.users:
-                self.limits = _blas().limit(limits=1)
-            self.users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.users -= 1
-            if not self.users:
-                self.limits.restore_original_limits()
+    owner = _blas_owner
+    if not owner.acquire(blocking=False):
+        yield
+        return
+    try:
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        owner.release()
 
 
-plain_blas = _PlainBlas()
+def _forget_threads() -> None:
+    global _blas_owner
+    _blas_owner = threading.Lock()
+    _helpers.cache_clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=plain_blas.reset)
-    os.register_at_fork(after_in_child=_helpers.cache_clear)  # threads do not survive a fork
+    os.register_at_fork(after_in_child=_forget_threads)  # they do not survive a fork
 
 
 def split_products(scan: Callable[[slice], U], count: int, others: int) -> list[U]:
@@ -92,7 +92,7 @@ def split_products(scan: Callable[[slice], U], count: int, others: int) -> list[
     The runs do not depend on the number of threads, and so neither does any rounding.
     """
     parts = 1 if count * others < 1e6 else 2 if count * others < 8e6 else 4
-    with plain_blas:
+    with plain_blas():
         return parallel_map(
             scan, [slice(count * k // parts, count * (k + 1) // parts) for k in range(parts)]
         )

@@ -1,8 +1,6 @@
 """The methods and filters of a grid, from how users name them."""
 
-import os
 import re
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -11,14 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tiepoint import __version__
-from tiepoint.collection.photos import digest, file_digest
+from tiepoint.core.digests import digest
 from tiepoint.core.errors import InputError, check_choice
 from tiepoint.evaluation.trial import Trial
 from tiepoint.features.network import NETWORK_FILE
-from tiepoint.features.runtime import SHIPPED_WEIGHTS
 from tiepoint.geometry.estimate import MODELS
-from tiepoint.matchers.checkpoints import SUFFIXES
 from tiepoint.matchers.registry import published_networks
 from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.presets import PRESETS
@@ -52,7 +47,7 @@ def listed(option: str, given: Any) -> list[Any]:
 
 
 def read_entrants(
-    methods: Any, filters: Any, weights: Any, device: str, trial: Callable[..., Trial]
+    methods: Any, filters: Any, weights: Any, device: str, seed: int, trial: Callable[..., Trial]
 ) -> list[Entrant]:
     """Every method with every filter, checked and loaded."""
     named: dict[str, dict[str, Any]] = {}
@@ -62,7 +57,7 @@ def read_entrants(
     published = {name for name, own in named.items() if published_networks(own.get("method"))}
     found = []
     for (name, own), keep in product(named.items(), listed("filters", filters)):
-        shared = {"weights": weights, "device": device, "filter": keep}
+        shared = {"weights": weights, "device": device, "filter": keep, "seed": seed}
         if published and name not in published:  # what is meant for those is not for ours
             shared |= {
                 "device": "cpu",
@@ -93,29 +88,8 @@ def _entrant(name: str, options: dict[str, Any], trial: Callable[..., Trial]) ->
     model = options.pop("model", None)
     plan = plan_search(**options).without_files()
     made = trial(plan, model and check_choice("model", model, MODELS))
-    files = sorted(
-        path
-        for folder in {SHIPPED_WEIGHTS, plan.weights}
-        for path in folder.iterdir()
-        if path.suffix in (".onnx", ".json", *SUFFIXES) and path.name != "checkpoint.pt"
-    )
-    # Nothing tells whether a function has changed, so its results are never reused.
-    settings = (
-        sorted((key, str(value)) for key, value in options.items())
-        if all(isinstance(v, str | os.PathLike | None) for v in options.values())
-        else uuid.uuid4()
-    )
     checks = [plain(check.maps) for check in made.consistency]
-    key = digest(
-        __version__,
-        settings,
-        model,
-        made.protocol,
-        made.detail,
-        checks,
-        made.seed,
-        *map(file_digest, files),
-    )
+    key = digest(plan.digest(), model, made.protocol, made.detail, checks)
     return Entrant(name, options["filter"], made, key)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tiepoint.collection.photos import digest
 from tiepoint.collection.store import Store
+from tiepoint.core.digests import digest
 from tiepoint.core.errors import InputError, check_choice, check_count
 from tiepoint.core.image import Image
 from tiepoint.evaluation import planar
@@ -72,9 +72,8 @@ def evaluate(
         protocol=check_choice("protocol", protocol, PROTOCOLS),
         detail=detail,
         consistency=tuple(read_augmentations(() if consistency is None else consistency)),
-        seed=check_count("seed", seed),
     )
-    entrants = read_entrants(methods, filters, weights, device, trial)
+    entrants = read_entrants(methods, filters, weights, device, seed, trial)
     pairs = read_dataset(
         Path(dataset),
         layout,

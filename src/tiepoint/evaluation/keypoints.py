@@ -9,13 +9,13 @@ from tiepoint.core.features import Features
 from tiepoint.core.transforms import determinants, inverses, jacobians, scales, transform
 from tiepoint.evaluation.metrics import RIGHT_PX, confusion, match_errors, within
 from tiepoint.evaluation.pairs import Case
-from tiepoint.geometry.estimate import Problem
 from tiepoint.matchers.guided import nearest_points
 from tiepoint.matchers.registry import resolve
-from tiepoint.pipeline.attempts import best_turns, first_view
+from tiepoint.pipeline.alignment import Alignment
+from tiepoint.pipeline.attempts import best_turn
 from tiepoint.pipeline.plan import Plan
 from tiepoint.pipeline.prepare import prepare
-from tiepoint.pipeline.search import Search, ViewPair
+from tiepoint.pipeline.views import ViewPair, first_view
 
 REGION_PX = 30.0  # regions are compared as if the first had this radius (Mikolajczyk et al., 2005)
 MAX_OVERLAP_ERROR = 0.5
@@ -102,29 +102,30 @@ def detector_criteria(
     }
 
 
-def inspect(case: Case, plan: Plan, problem: Problem) -> dict[str, Any]:
+def inspect(case: Case, plan: Plan, *problem: Any) -> dict[str, Any]:
     """Measures of one matcher on the first pair of views, with no further search or refinement."""
     matcher = (plan.members or resolve("net", plan.weights))[0].matcher
-    search = Search(prepare(case.images[0]), prepare(case.images[1]), problem, plan.filter)
-    views = first_view(search.first, matcher), first_view(search.second, matcher)
+    context = plan.context(prepare(case.images[0]), prepare(case.images[1]), *problem)
+    views = first_view(context.first, matcher), first_view(context.second, matcher)
     H = case.truth.H
     found: dict[str, Any] = {}
     if not all(spec.renderable for spec in views):
         return found
-    with search.timed("detect"):
+    with context.timed("detect"):
         for spec in views:
             spec.describe(matcher)
-    probe = ViewPair(*views, 0 if matcher.invariant else best_turns(search, matcher, views))
-    detecting, search.seconds["match"], search.seconds["filter"] = search.seconds["detect"], 0, 0
-    finding = search.find(matcher, probe, ALL_KEYPOINTS)
+    pair = ViewPair(*views)
+    pair = pair if matcher.invariant else best_turn(Alignment(context), matcher, pair)[1]
+    detecting, context.seconds["match"], context.seconds["filter"] = context.seconds["detect"], 0, 0
+    finding = context.find(matcher, pair, ALL_KEYPOINTS)
     proposals, kept = finding.proposals.matches, finding.matches
     right = match_errors(proposals.points0, proposals.points1, case.truth) < RIGHT_PX
     chosen = proposals.among(kept)
     found |= {
         "confusion": confusion(right, chosen),
         "frame_ms": 500 * detecting,
-        "match_ms": 1000 * search.seconds["match"],
-        "filter_ms": 1000 * search.seconds["filter"],
+        "match_ms": 1000 * context.seconds["match"],
+        "filter_ms": 1000 * context.seconds["filter"],
     }
     if finding.proposals.features is None:
         return found
@@ -135,7 +136,11 @@ def inspect(case: Case, plan: Plan, problem: Problem) -> dict[str, Any]:
     }
     if H is not None and len(proposals):
         found |= detector_criteria(
-            first, second, H, problem.size1, match_errors(kept.points0, kept.points1, case.truth)
+            first,
+            second,
+            H,
+            context.second.size,
+            match_errors(kept.points0, kept.points1, case.truth),
         )
         asked = (
             first[nearest_points(proposals.points0, first.points)[0]]
@@ -144,10 +149,10 @@ def inspect(case: Case, plan: Plan, problem: Problem) -> dict[str, Any]:
         )
         ours = regions(asked.points, asked.frames, H)
         partners = np.dstack([proposals.affines @ asked.frames, proposals.points1])
-        seen = within(ours[:, :, 2], problem.size1)
+        seen = within(ours[:, :, 2], context.second.size)
         everyone = regions(first.points, first.frames, H)
         total = matchable(
-            everyone[within(everyone[:, :, 2], problem.size1)],
+            everyone[within(everyone[:, :, 2], context.second.size)],
             np.dstack([second.frames, second.points]),
         ).sum()
         if seen.any():

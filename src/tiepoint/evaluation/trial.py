@@ -7,18 +7,18 @@ from typing import Any
 import cv2
 import numpy as np
 
+from tiepoint.core.camera import Camera
 from tiepoint.core.image import Image
 from tiepoint.core.result import Result
 from tiepoint.core.threads import parallel_map
 from tiepoint.evaluation import keypoints, metrics
 from tiepoint.evaluation.pairs import Case, Truth
 from tiepoint.geometry.depth import nearest_pose
-from tiepoint.geometry.estimate import Problem
+from tiepoint.pipeline.alignment import Alignment
 from tiepoint.pipeline.augmentation import Augmentation, augment_images
 from tiepoint.pipeline.conclude import conclude
 from tiepoint.pipeline.plan import Plan
 from tiepoint.pipeline.prepare import prepare
-from tiepoint.pipeline.search import Search
 
 PROTOCOLS = ("tiepoint", "published")
 STAGES = ("prepare", "describe", "match", "filter", "refine", "estimate", "other")
@@ -35,20 +35,20 @@ class Trial:
     protocol: str
     detail: bool
     consistency: tuple[Augmentation, ...]
-    seed: int
 
-    def _problem(self, images: tuple[Image, ...], truth: Truth) -> Problem:
+    def _problem(self, truth: Truth) -> tuple[str, Camera | None, Camera | None]:
         model = self.model or truth.model
-        cameras = (None, None) if model == "fundamental" else (truth.camera0, truth.camera1)
-        return Problem(model, images[0].size, images[1].size, *cameras, self.seed)
+        return (
+            (model, None, None) if model == "fundamental" else (model, truth.camera0, truth.camera1)
+        )
 
-    def _search(self, images: tuple[Image, ...], problem: Problem) -> Search:
+    def _search(self, images: tuple[Image, ...], *problem: Any) -> Alignment:
         start = time.perf_counter()
         first, second = parallel_map(prepare, images)
         preparing = time.perf_counter() - start
-        *_, search = self.plan(first, second, problem)
-        search.seconds.update({"prepare": preparing})
-        return search
+        alignment = self.plan.search(first, second, *problem)
+        alignment.context.seconds["prepare"] = preparing  # type: ignore[assignment]
+        return alignment
 
     def __call__(self, case: Case) -> dict[str, Any]:
         """The errors, counts and times."""
@@ -56,10 +56,10 @@ class Trial:
         if published and case.truth.H is not None:
             for side in (0, 1):
                 case = case.resized(side, SHORT_SIDE / min(case.images[side].size))
-        truth, problem = case.truth, self._problem(case.images, case.truth)
-        search = self._search(case.images, problem)
-        result = conclude(search, triangulate=False)
-        stages = {name: 1e3 * search.seconds[name] for name in STAGES}
+        truth, problem = case.truth, self._problem(case.truth)
+        alignment = self._search(case.images, *problem)
+        result = conclude(alignment, triangulate=False)
+        stages = {name: 1e3 * alignment.context.seconds[name] for name in STAGES}
         ms = 1000 * (time.perf_counter() - start)
         stages["other"] = ms - sum(stages.values())
         found = result.candidates
@@ -75,10 +75,10 @@ class Trial:
         record |= (
             _planar(result, truth.H, published)
             if truth.H is not None
-            else _posed(result, search, truth, published)
+            else _posed(result, alignment, truth, published)
         )
         if self.detail and len(self.plan.members) < 2:
-            record |= keypoints.inspect(case, self.plan, problem)
+            record |= keypoints.inspect(case, self.plan, *problem)
         if self.consistency and truth.H is None:
             record["disagreements"] = self._disagreements(case)
         return record
@@ -87,8 +87,7 @@ class Trial:
         """Between the pair's F and that of each augmented pair, carried back. Infinite for none."""
 
         def fundamental(*images: Image) -> np.ndarray | None:
-            problem = Problem("fundamental", images[0].size, images[1].size, seed=self.seed)
-            return conclude(self._search(images, problem), triangulate=False).F
+            return conclude(self._search(images, "fundamental"), triangulate=False).F
 
         plain, found = fundamental(*case.images), []
         for augmentation in self.consistency:
@@ -115,7 +114,7 @@ def _planar(result: Result, true: np.ndarray, published: bool) -> dict[str, Any]
     return {"error": metrics.transfer_error(H, true, result.size0, result.size1)}
 
 
-def _posed(result: Result, search: Search, truth: Truth, published: bool) -> dict[str, Any]:
+def _posed(result: Result, alignment: Alignment, truth: Truth, published: bool) -> dict[str, Any]:
     camera0, camera1, true_R, true_t = truth.pose
     record = (
         {"imc": metrics.imc_accuracy(result.F, truth)}
@@ -130,7 +129,7 @@ def _posed(result: Result, search: Search, truth: Truth, published: bool) -> dic
             result.F,
             camera0.K,
             camera1.K,
-            search.matches[search.inliers(search.matches)],
+            alignment.matches[alignment.inliers],
         )
         R, t = pose.R, pose.t
     turn = np.inf if R is None else metrics.rotation_error(R, true_R)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from tiepoint.core.features import Features
 from tiepoint.core.transforms import corners, similarities, transform, turn
 from tiepoint.core.view import View, build_pyramid, render
+from tiepoint.core.weights import Weights
 from tiepoint.features.classic import detect_dog, root
 from tiepoint.features.network import DESCRIPTOR_LENGTH, describe, network_maps
 
@@ -88,7 +88,7 @@ def raw_at(view: View, points: np.ndarray, sizes: np.ndarray, angles: np.ndarray
 class NetworkAt:
     """Our network's descriptor, from views at every half octave and every 45°."""
 
-    weights: Path
+    weights: Weights
 
     def __call__(
         self, view: View, points: np.ndarray, sizes: np.ndarray, angles: np.ndarray

@@ -1,7 +1,6 @@
 """Keypoints and descriptors from our network, in int8 on ONNX Runtime."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -10,8 +9,8 @@ from tiepoint.core.compiled import kernel
 from tiepoint.core.features import Features
 from tiepoint.core.transforms import turn
 from tiepoint.core.view import View
+from tiepoint.core.weights import Weights
 from tiepoint.features.contrast import normalize_contrast
-from tiepoint.features.runtime import SHIPPED_WEIGHTS, load_network
 
 NETWORK_FILE = "network.onnx"
 DESCRIPTOR_LENGTH = 512
@@ -44,18 +43,18 @@ class Maps:
         )
 
 
-def network_maps(view: View, weights: Path) -> Maps:
-    """Run the network in the folder `weights` on a view whose sides are multiples of 16."""
+def network_maps(view: View, weights: Weights) -> Maps:
+    """Run the network of `weights` on a view whose sides are multiples of 16."""
     image = normalize_contrast(view.pixels * np.float32(1 / 255), view.valid)
-    outputs = load_network(weights / NETWORK_FILE).run(None, {"image": image[None, None]})
+    outputs = weights.network(NETWORK_FILE).run(None, {"image": image[None, None]})
     return Maps(*(values[0] for values in outputs))
 
 
 @dataclass(frozen=True)
 class NetworkExtractor:
-    """Runs the network in the folder `weights`."""
+    """Runs the network of `weights`."""
 
-    weights: Path = SHIPPED_WEIGHTS
+    weights: Weights
 
     def __call__(self, view: View, limit: int) -> Features:
         """The best `limit` keypoints of a view whose sides are multiples of 16."""

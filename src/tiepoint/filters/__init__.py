@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from tiepoint.core.errors import check_choice
 from tiepoint.core.features import Matches
-from tiepoint.features.runtime import SHIPPED_WEIGHTS, holder
+from tiepoint.core.weights import Weights
 from tiepoint.filters import adalam, learned
 from tiepoint.matchers.base import Proposals
 
@@ -22,7 +21,7 @@ def locally_affine(found: Proposals, areas: tuple[float, float]) -> Matches:
     return adalam.adalam(found.matches, found.distinct, areas)
 
 
-def auto(found: Proposals, areas: tuple[float, float], weights: Path) -> Matches:
+def auto(found: Proposals, areas: tuple[float, float], weights: Weights) -> Matches:
     """What AdaLAM keeps and, unless that is plenty, what the learned filter keeps too."""
     kept = locally_affine(found, areas)
     if len(kept) > min(PLENTY, max(PLENTY / 3, len(found.matches) / 5)):
@@ -31,9 +30,8 @@ def auto(found: Proposals, areas: tuple[float, float], weights: Path) -> Matches
     return Matches.join([more, kept[~np.isin(kept.points0 @ [1, 1j], more.points0 @ [1, 1j])]])
 
 
-def choose_filter(name: str | None, weights: Path = SHIPPED_WEIGHTS) -> Filter:
-    """By its name, with the learned one's network from the folder `weights` if that has it."""
-    weights = holder(weights, learned.FILTER_FILE)
+def choose_filter(name: str | None, weights: Weights) -> Filter:
+    """The filter of this name; `auto` for None."""
     filters: dict[str, Filter] = {
         "auto": partial(auto, weights=weights),
         "none": lambda found, _: found.matches[found.mutual],

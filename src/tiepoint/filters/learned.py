@@ -5,13 +5,12 @@ move with it. It sees only offsets in the match's own frame, so turn and zoom do
 """
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from tiepoint.core.compiled import keep_least, kernel
 from tiepoint.core.features import Matches
-from tiepoint.features.runtime import SHIPPED_WEIGHTS, load_network
+from tiepoint.core.weights import Weights
 from tiepoint.matchers.base import Proposals
 
 FILTER_FILE = "filter.onnx"
@@ -41,14 +40,12 @@ def filter_inputs(found: Proposals, area1: float) -> tuple[Matches, dict[str, np
     return matches, {"own": own, "neighbours": neighbours, "offsets": offsets}
 
 
-def learned(
-    found: Proposals, areas: tuple[float, float], weights: Path = SHIPPED_WEIGHTS
-) -> Matches:
+def learned(found: Proposals, areas: tuple[float, float], weights: Weights) -> Matches:
     """The likely matches, scored by their probability, each with its neighbourhood's affine map."""
     if len(found.matches) <= NEIGHBOURS:
         return Matches.empty()
     matches, inputs = filter_inputs(found, areas[1])
-    logits, corrections = load_network(weights / FILTER_FILE).run(None, inputs)
+    logits, corrections = weights.network(FILTER_FILE).run(None, inputs)
     chances = 0.5 + 0.5 * np.tanh(logits.astype(float) / 2)
     matches = replace(matches, affines=corrections @ matches.affines)
     return matches[(chances > THRESHOLD) & (np.linalg.det(corrections) > 0.1)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from tiepoint.core.camera import Camera
 from tiepoint.core.features import Matches
+from tiepoint.core.prior import Prior
 from tiepoint.core.transforms import scales, transform, turn
 from tiepoint.geometry import ransac
 from tiepoint.geometry.models import Essential, Fundamental, Model, Planar
@@ -15,7 +16,7 @@ PLANAR_MODELS = ("similarity", "affine", "homography")
 MODELS = ("auto", *PLANAR_MODELS, "fundamental", "essential")
 MIN_MATCHES = 8
 LENS_ERROR = 0.15  # px per 1,000 px of diagonal: what no model of an ideal camera explains
-PLANE_SLACK = 3.0  # real "planes" have relief, so their tolerance is this much wider
+PLANE_TOLERANCE = 3.0  # real "planes" have relief, so their tolerance is this much wider
 PLANE_ITERATIONS = 100  # enough to find a plane that dominates
 AUTO_PLANAR_SHARE = 0.88
 PLANAR_SHARE = 0.97
@@ -32,12 +33,13 @@ class Problem:
     camera0: Camera | None = None
     camera1: Camera | None = None
     seed: int = 0
+    prior: Prior | None = None
 
-    def undistorted(self, matches: Matches, slack: float = 1.0) -> Matches:
+    def undistorted(self, matches: Matches, tolerance: float = 1.0) -> Matches:
         """Matches as pinhole cameras would see them, with the error that no model explains."""
         zoom = float(np.median(scales(matches.affines))) if len(matches) else 1.0
         diagonal = min(np.hypot(*self.size1), np.hypot(*self.size0) * zoom)
-        floor = slack * LENS_ERROR * max(1, zoom, diagonal / 1000)
+        floor = tolerance * LENS_ERROR * max(1, zoom, diagonal / 1000)
         return replace(
             matches,
             points0=self.camera0.undistort(matches.points0) if self.camera0 else matches.points0,
@@ -46,8 +48,8 @@ class Problem:
         )
 
     def weighed(self, matches: Matches, model: Model) -> Matches:
-        """`undistorted`, with the slack that suits `model`."""
-        return self.undistorted(matches, PLANE_SLACK if isinstance(model, Planar) else 1)
+        """`undistorted`, with the tolerance that suits `model`."""
+        return self.undistorted(matches, PLANE_TOLERANCE if isinstance(model, Planar) else 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +70,7 @@ def estimate(matches: Matches, problem: Problem, hint: Geometry | None = None) -
     """The best geometry for `matches`, or None. An earlier `hint` competes with fresh guesses."""
     if min(len(np.unique(p @ [1, 1j])) for p in (matches.points0, matches.points1)) < MIN_MATCHES:
         return None
-    tight, loose = problem.undistorted(matches), problem.ideal(matches, PLANE_SLACK)
+    tight, loose = problem.undistorted(matches), problem.undistorted(matches, PLANE_TOLERANCE)
     earlier = hint.fit.model if hint else None
     if problem.model in PLANAR_MODELS:
         guess = ransac.guess_planar(problem.model, loose, problem.seed)

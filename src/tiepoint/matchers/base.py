@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from tiepoint.core.features import Features, Matches
+from tiepoint.core.prior import Prior
+from tiepoint.core.transforms import scales, transform
 from tiepoint.core.view import View
-from tiepoint.matchers.nearest import Neighbours, nearest_neighbours
+from tiepoint.matchers.nearest import Neighbours, nearest_neighbours, neighbours_within
+
+MIN_SEARCH_RADIUS = 40  # px of a view: within less, any keypoint would have few rivals, and pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,12 +21,13 @@ class Request:
     """Match with `turns` quarter turns of the second view, and up to `limits` points in each.
 
     `zooms`, where cameras are known, gives the scale change that depth implies at each of some
-    rough matches, or NaN.
+    rough matches, or NaN. A matcher may use the `prior` to narrow its search.
     """
 
     turns: int = 0
     limits: tuple[int, int] = (4096, 4096)
     zooms: Callable[[Matches], np.ndarray] | None = None
+    prior: Prior | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +41,9 @@ class Proposals:
     mutual: np.ndarray
     distinct: np.ndarray
     features: Callable[[], tuple[Features, Features]] | None = None
+
+    def __getitem__(self, rows: np.ndarray) -> "Proposals":
+        return Proposals(self.matches[rows], self.mutual[rows], self.distinct[rows], self.features)
 
     @classmethod
     def vouched(
@@ -55,6 +64,10 @@ class Matcher(Protocol):
     @property
     def view_selector(self) -> "Matcher | None":
         """A quicker matcher that picks the views for it, if it is too slow to try them all."""
+
+    @property
+    def thread_safe(self) -> bool:
+        """Whether `propose` may run on several threads at once."""
 
     def __hash__(self) -> int: ...
 
@@ -79,6 +92,7 @@ class KeypointMatcher:
     keypoints: int = 4096
     search: Callable[[np.ndarray, np.ndarray], Neighbours] = nearest_neighbours
     view_selector = None
+    thread_safe = True
 
     @property
     def invariant(self) -> bool:
@@ -95,7 +109,12 @@ class KeypointMatcher:
                 return first, second
             return first[:limit0], self.steer(second[:limit1], request.turns)
 
-        return neighbour_proposals(*features(*request.limits), self.ratio, features, self.search)
+        (ours, theirs), search, prior = features(*request.limits), self.search, request.prior
+        if prior and np.isfinite(prior.max_shift) and len(theirs):
+            radius = max(prior.max_shift, MIN_SEARCH_RADIUS * scales(theirs.frames).min())
+            centres = transform(prior.H, ours.points)
+            search = partial(neighbours_within, centres, theirs.points, float(radius))
+        return neighbour_proposals(ours, theirs, self.ratio, features, search)
 
 
 def neighbour_proposals(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tiepoint.core.compiled import kernel
+from tiepoint.core.compiled import dot, kernel
 from tiepoint.core.threads import split_products
 
 BLOCK_ROWS = 256  # keeps a block of products in the cache
@@ -53,6 +53,40 @@ def nearest_neighbours(first: np.ndarray, second: np.ndarray) -> Neighbours:
     index = chosen.astype(np.intp)
     ratio = np.divide(nearest, runner_up, out=np.ones(len(first)), where=runner_up > 0)
     return Neighbours(index, ratio, nearest <= backward[index])
+
+
+def neighbours_within(
+    centres: np.ndarray, points: np.ndarray, radius: float, first: np.ndarray, second: np.ndarray
+) -> Neighbours:
+    """`nearest_neighbours`, where row i of `first` may only choose among the rows of `second` whose
+    `points` (M, 2) are within `radius` of `centres[i]`. One without a rival has the ratio 1."""
+    arrays = map(np.ascontiguousarray, (centres, points, first, second))
+    index, nearest, runner_up, backward = _scan_within(*arrays, radius)
+    rivalled = np.isfinite(runner_up) & (runner_up > 0)
+    ratio = np.divide(nearest, runner_up, out=np.ones(len(first)), where=rivalled)
+    return Neighbours(index, ratio, np.isfinite(nearest) & (nearest <= backward[index]))
+
+
+@kernel
+def _scan_within(
+    centres: np.ndarray, points: np.ndarray, first: np.ndarray, second: np.ndarray, radius: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    index, backward = np.zeros(len(first), np.int64), np.full(len(second), np.inf)
+    nearest, runner_up = np.full(len(first), np.inf), np.full(len(first), np.inf)
+    norms = np.empty(len(second))
+    for j in range(len(second)):
+        norms[j] = dot(second[j], second[j])
+    for i in range(len(first)):
+        norm = dot(first[i], first[i])
+        for j in range(len(second)):
+            x, y = points[j, 0] - centres[i, 0], points[j, 1] - centres[i, 1]
+            if x * x + y * y <= radius * radius:
+                distance = norm + norms[j] - 2 * dot(first[i], second[j])
+                backward[j] = min(backward[j], distance)
+                runner_up[i] = min(runner_up[i], max(nearest[i], distance))
+                if distance < nearest[i]:
+                    nearest[i], index[i] = distance, j
+    return index, nearest, runner_up, backward
 
 
 @kernel

@@ -15,6 +15,15 @@ from tiepoint.core.view import View
 from tiepoint.io.matches import checked_matches
 from tiepoint.matchers.base import Matcher, Proposals, Request, located
 
+TOP_SCORE = 0.6  # about that of a very distinct keypoint: one less Lowe's ratio
+
+
+def ranked(scores: np.ndarray) -> np.ndarray:
+    """(N,) scores of any scale, as ours: 0 to TOP_SCORE by rank alone. Equal ones stay equal."""
+    ordered = np.sort(scores)
+    ranks = np.searchsorted(ordered, scores) + np.searchsorted(ordered, scores, "right")
+    return TOP_SCORE * ranks / (2 * max(len(scores), 1))
+
 
 @dataclass(frozen=True, eq=False)
 class FunctionMatcher:
@@ -26,6 +35,7 @@ class FunctionMatcher:
     function: Callable[..., Any]
     view_selector: Matcher | None = None
     invariant = False
+    thread_safe = False
 
     def describe(self, view: View) -> View:
         return view
@@ -35,7 +45,7 @@ class FunctionMatcher:
         answer = self.function(first.pixels.copy(), second.pixels.copy())
         points0, points1, scores = checked_matches(answer, "a method must return")
         return Proposals.vouched(
-            Matches.between(located(first, points0), located(second, points1), scores)
+            Matches.between(located(first, points0), located(second, points1), ranked(scores))
         )
 
 
@@ -48,6 +58,7 @@ class FileMatcher:
     points1: np.ndarray
     scores: np.ndarray
     invariant = True
+    thread_safe = True
     view_selector = None
 
     def describe(self, view: View) -> float:
@@ -75,7 +86,7 @@ class FileMatcher:
         )
         plain = View(np.zeros((0, 0), np.uint8), None, np.eye(3))
         matches = Matches.between(
-            located(plain, self.points0), located(plain, self.points1), self.scores
+            located(plain, self.points0), located(plain, self.points1), ranked(self.scores)
         )
         sigma = max(first * float(scales(linear)), second, 1)
         return Proposals.vouched(

@@ -1,6 +1,5 @@
 """Published matchers, through kornia. They see our grey views, and our network picks those."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from tiepoint.core.features import Features, Matches
 from tiepoint.core.view import View
+from tiepoint.core.weights import Weights
 from tiepoint.features.multiscale import PATCH_SIZES, patches_at, whole
 from tiepoint.features.network import MASK_MARGIN_PX
 from tiepoint.matchers import checkpoints
@@ -68,6 +68,7 @@ class SparseMatcher:
     detector: Network
     glue: Network | None = None
     invariant = False
+    thread_safe = True
 
     def describe(self, view: View) -> _Seen:
         return _Seen(view)
@@ -136,8 +137,9 @@ class Dense:
             )
             gains.append(size / small)
         found = self.network.module(inputs)
-        points = [(_array(found[f"keypoints{side}"]) + 0.5) * gains[side] - 0.5 for side in (0, 1)]
-        return *points, SCORE_GAIN * _array(found["confidence"])
+        # These networks count from the corner of the first pixel, and we from its centre.
+        points = [_array(found[f"keypoints{side}"]) * gains[side] - 0.5 for side in (0, 1)]
+        return *points, _array(found["confidence"])
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,6 @@ class KeyNetAffNetHardNet:
         return features[view.clear(plain[:, :, 2], MASK_MARGIN_PX)]
 
 
-def networks(folder: Path, device: str) -> Callable[[str], Network]:
-    """Loads checkpoints by name."""
-    return lambda name: Network(name, checkpoints.locate(name, folder), device)
+def load(name: str, weights: Weights) -> Network:
+    """One of the checkpoints, from the folder of `weights` or else from the hub."""
+    return Network(name, checkpoints.locate(name, weights.folder), weights.device)

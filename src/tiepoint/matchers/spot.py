@@ -7,7 +7,6 @@ softmax; and the fine stage reads the correlation of two whole windows, without 
 
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,9 @@ from tiepoint.core.features import Matches
 from tiepoint.core.threads import parallel_map
 from tiepoint.core.transforms import corners, scales
 from tiepoint.core.view import View, build_pyramid, render
+from tiepoint.core.weights import Weights
 from tiepoint.features.grid import Grid, grid_of
 from tiepoint.features.network import MASK_MARGIN_PX, Maps, network_maps
-from tiepoint.features.runtime import load_network
 from tiepoint.matchers.attention import attend, attend_everywhere
 from tiepoint.matchers.base import Matcher, Proposals, Request, located
 from tiepoint.matchers.cells import centres, coarse_matches, dual_softmax, find_spots
@@ -57,12 +56,13 @@ VARIANTS = {
 
 @dataclass(frozen=True)
 class SpotMatcher:
-    """Runs the networks in the folder `weights`."""
+    """Runs the networks of `weights`."""
 
-    weights: Path
+    weights: Weights
     view_selector: Matcher | None
     switches: Switches = VARIANTS[""]
     invariant = False
+    thread_safe = True
 
     def describe(self, view: View) -> tuple[View, Maps]:
         if (shrink := np.sqrt(MAX_AREA / view.pixels.size)) < 1:
@@ -81,7 +81,7 @@ class SpotMatcher:
         ]
         files = STAGE_FILES if self.switches.attention else STAGE_FILES[:1]
         for name in files:
-            run = partial(load_network(self.weights / name).run, None)
+            run = partial(self.weights.network(name).run, None)
             states, descriptors, queries = zip(*parallel_map(run, feeds), strict=True)
             plain = [found[0] for found in descriptors]
             if name != files[-1]:
@@ -157,7 +157,7 @@ class SpotMatcher:
             "affines": affines,
             "evidence": np.log(coarse.confidence[best])[:, None],
         }
-        fine = load_network(self.weights / FINE_FILE)
+        fine = self.weights.network(FINE_FILE)
         placed, log_sigmas, logits = (
             found[0].astype(float)
             for found in fine.run(

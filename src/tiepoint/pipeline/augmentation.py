@@ -1,6 +1,7 @@
 """Augmentation: either image under an invertible linear map, and what that does to the geometry."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,8 @@ import cv2
 import numpy as np
 
 from tiepoint.core.errors import InputError
-from tiepoint.core.image import Image
+from tiepoint.core.image import Image, ImageLike
+from tiepoint.core.options import Matrix
 from tiepoint.core.transforms import affine, corners, turn
 from tiepoint.io.images import read_image
 
@@ -87,7 +89,9 @@ class AugmentedPair:
         return self.A1 @ original @ np.linalg.inv(self.A0)
 
 
-def augment(image0: Any, image1: Any, augmentation: Any) -> AugmentedPair:
+def augment(
+    image0: ImageLike, image1: ImageLike, augmentation: str | Sequence[Matrix]
+) -> AugmentedPair:
     """A new pair from two images, whose labels follow from those of the old one.
 
     `augmentation` is flip, turn:DEGREES, scale:FACTOR or shear:SLOPE for both images; the same with

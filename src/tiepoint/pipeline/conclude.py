@@ -1,4 +1,4 @@
-"""From a finished search to the result that users see."""
+"""From the chosen alignment to the result that users see."""
 
 from typing import Any
 
@@ -9,39 +9,43 @@ from tiepoint.core.view import SIDE_MULTIPLE
 from tiepoint.geometry.depth import find_depth
 from tiepoint.geometry.estimate import MIN_MATCHES, PLANAR_MODELS, Geometry
 from tiepoint.geometry.models import Essential, Planar
+from tiepoint.pipeline.alignment import Alignment
 from tiepoint.pipeline.ensembles import found_by
-from tiepoint.pipeline.search import Search
 from tiepoint.pipeline.views import standard_view
 
 
-def conclude(search: Search, triangulate: bool = True) -> Result:
+def conclude(alignment: Alignment, triangulate: bool = True) -> Result:
     """The geometry and its inliers if the verdict accepts them, and the reason either way."""
-    geometry = search.geometry if search.verdict.accepted else None
-    matches = search.matches
+    geometry = alignment.geometry if alignment.accepted else None
+    matches = alignment.matches
     # How well the patches agree where they could be aligned; otherwise the matcher's own opinion.
     scores = np.where(matches.correlations > 0, matches.correlations, matches.scores / 2).clip(0, 1)
-    inliers = search.inliers(matches) & (geometry is not None)
+    inliers = alignment.inliers & (geometry is not None)
     if (inliers & (matches.correlations > 0)).sum() >= max(3 * MIN_MATCHES, inliers.sum() / 2):
         inliers &= matches.correlations > 0  # the rest are ten times less precise
     order = np.argsort(-scores, kind="stable")
     depth = None
     if triangulate and geometry and not isinstance(geometry.fit.model, Planar):
-        exif = search.first.image.camera, search.second.image.camera
-        depth = find_depth(geometry.fit, matches[order[inliers[order]]], search.problem, exif)
-    finders = found_by(matches, list(search.members.values()))[order] if search.members else None
+        exif = alignment.context.first.image.camera, alignment.context.second.image.camera
+        depth = find_depth(
+            geometry.fit, matches[order[inliers[order]]], alignment.context.problem, exif
+        )
+    finders = (
+        found_by(matches, list(alignment.members.values()))[order] if alignment.members else None
+    )
     return Result(
         ok=geometry is not None,
-        reason=_describe(geometry, search) if geometry else _refusal(search),
-        confidence=search.verdict.confidence,
+        reason=_describe(geometry, alignment) if geometry else _refusal(alignment),
+        confidence=alignment.verdict.confidence,
         candidates=Candidates(
             matches.points0[order], matches.points1[order], scores[order], inliers[order], finders
         ),
-        members=tuple(search.members),
+        members=tuple(alignment.members),
         depth=depth,
-        size0=search.first.size,
-        size1=search.second.size,
-        noise0=search.first.noise,
-        noise1=search.second.noise,
+        size0=alignment.context.first.size,
+        size1=alignment.context.second.size,
+        noise0=alignment.context.first.noise,
+        noise1=alignment.context.second.noise,
         **(_matrices(geometry) if geometry else {}),
     )
 
@@ -65,8 +69,8 @@ def _matrices(geometry: Geometry) -> dict[str, Any]:
     return found | matrices
 
 
-def _describe(geometry: Geometry, search: Search) -> str:
-    problem = search.problem
+def _describe(geometry: Geometry, alignment: Alignment) -> str:
+    problem = alignment.context.problem
     if geometry.case == "identical":
         return "identical viewpoints: nothing moved, so F and t are undetermined"
     if geometry.case == "rotation":
@@ -82,8 +86,8 @@ def _describe(geometry: Geometry, search: Search) -> str:
     return "a planar scene, or rotation only: a homography fits, so F is undetermined"
 
 
-def _refusal(search: Search) -> str:
-    for side, image in enumerate((search.first, search.second)):
+def _refusal(alignment: Alignment) -> str:
+    for side, image in enumerate(alignment.context.images):
         if image.image.valid is not None and not image.image.valid.any():
             return f"every pixel of image {side} is masked"
         if not standard_view(image).renderable:
@@ -92,10 +96,10 @@ def _refusal(search: Search) -> str:
             )
         if np.ptp(image.pyramid[0].pixels) == 0:
             return f"image {side} is blank"
-    if search.verdict.related >= 0.5:
+    if alignment.verdict.related >= 0.5:
         return "the images seem to overlap, but the matches do not pin the geometry down"
-    if search.overlay is not None:
+    if alignment.overlay is not None:
         return "the images share only a small graphic, such as a logo, a timestamp or a frame"
-    if search.geometry is None:
+    if alignment.geometry is None:
         return "too few points match"
     return "the matches agree no better than chance"

@@ -8,11 +8,10 @@ import numpy as np
 from tiepoint.core.features import Matches
 from tiepoint.core.transforms import scales
 from tiepoint.geometry.average import average_models, variance
-from tiepoint.geometry.estimate import estimate
 from tiepoint.geometry.polish import Fit
 from tiepoint.matchers.guided import extended
+from tiepoint.pipeline.alignment import Alignment, estimated, judged
 from tiepoint.pipeline.pooling import MERGE_PX, merge
-from tiepoint.pipeline.search import Search
 
 RULES = ("pool", "agree", "average", "weighted", "variance")
 AGREE_REACH = 0.006  # of image 0's diagonal: members seldom choose the very same keypoint
@@ -31,7 +30,7 @@ def _near(matches: Matches, others: Matches, reach: float) -> np.ndarray:
     )
 
 
-def found_by(matches: Matches, members: Sequence[Search]) -> np.ndarray:
+def found_by(matches: Matches, members: Sequence[Alignment]) -> np.ndarray:
     """(N, members) bool: who found each of the matches."""
     own = [member.matches for member in members]
     return np.column_stack([matches.among(m) | _near(matches, m, 1.5 * MERGE_PX) for m in own])
@@ -43,8 +42,8 @@ def pooled(parts: Sequence[Matches]) -> Matches:
     return merge(both[np.lexsort((both.scores, *both.points1.T, *both.points0.T))], Matches.empty())
 
 
-def combine(members: Sequence[Search], rule: str) -> Search:
-    """The members' searches as one. Where some have found the scene, the rest take no part."""
+def combine(members: Sequence[Alignment], rule: str) -> Alignment:
+    """The members' alignments as one. Where some have found the scene, the rest take no part."""
     useful = (
         [m for m in members if m.verdict.related >= 0.5]
         or [m for m in members if len(m.pool)]
@@ -57,42 +56,36 @@ def combine(members: Sequence[Search], rule: str) -> Search:
         return useful[0]
     pools, guided = [m.pool for m in useful], [m.guided for m in useful]
     if rule == "agree":
-        reach = AGREE_REACH * np.hypot(*useful[0].problem.size0)
+        reach = AGREE_REACH * np.hypot(*useful[0].context.problem.size0)
         others = [Matches.join([o.matches for o in useful if o is not m]) for m in useful]
         pools, guided = (
             [own[_near(own, rest, reach)] for own, rest in zip(parts, others, strict=True)]
             for parts in (pools, guided)
         )
-    search = replace(useful[0], pool=pooled(pools), guided=pooled(guided))
-    search.geometry = None if rule == "agree" else search.geometry
-    search.geometry = estimate(search.matches, search.problem, search.geometry)
-    if rule not in ("pool", "agree") and search.geometry is not None:
-        _average(search, useful, rule)
-    search.judge()
-    return search
+    both = replace(useful[0], pool=pooled(pools), guided=pooled(guided))
+    both = estimated(replace(both, geometry=None) if rule == "agree" else both, both.matches)
+    return both if rule in ("pool", "agree") else _averaged(both, useful, rule)
 
 
-def _average(search: Search, members: Sequence[Search], rule: str) -> None:
-    """Put the average of the members' models, of the kind that the pool calls for, in its place."""
-    assert search.geometry is not None
-    frame = search.geometry.fit.model
+def _averaged(both: Alignment, members: Sequence[Alignment], rule: str) -> Alignment:
+    """`both` with the average of the members' models, of the kind that its own is."""
+    if both.geometry is None:
+        return both
+    frame = both.geometry.fit.model
     fits = [
         m.geometry.fit
         for m in members
-        if m.geometry and m.verdict.accepted and type(m.geometry.fit.model) is type(frame)
+        if m.geometry and m.accepted and type(m.geometry.fit.model) is type(frame)
     ]
-    if fits:
-        weigh = {
-            "average": lambda _: 1,
-            "weighted": lambda fit: fit.inliers.sum(),
-            "variance": lambda fit: 1 / (variance(fit, frame) + 1e-18),
-        }[rule]
-        matches = search.problem.weighed(search.matches, frame)
-        model = average_models(
-            [fit.model for fit in fits],
-            np.array([weigh(fit) for fit in fits]),
-            frame,
-            matches[search.geometry.fit.inliers],
-        )
-        fit = Fit(model, model.errors(matches), search.geometry.fit.covariance)
-        search.geometry = replace(search.geometry, fit=fit)
+    if not fits:
+        return both
+    weigh = {
+        "average": lambda _: 1,
+        "weighted": lambda fit: fit.inliers.sum(),
+        "variance": lambda fit: 1 / (variance(fit, frame) + 1e-18),
+    }[rule]
+    matches = both.context.problem.weighed(both.matches, frame)
+    weights = np.array([weigh(fit) for fit in fits])
+    model = average_models([fit.model for fit in fits], weights, frame, matches[both.inliers])
+    fit = Fit(model, model.errors(matches), both.geometry.fit.covariance)
+    return judged(replace(both, geometry=replace(both.geometry, fit=fit)))

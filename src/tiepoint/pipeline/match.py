@@ -1,43 +1,39 @@
 """The public calls on one pair."""
 
-import os
-from typing import Any
+from typing import Unpack
 
-from tiepoint.core.errors import InputError, check_choice, check_count
+from tiepoint.core.errors import InputError, check_choice
+from tiepoint.core.image import CameraLike, ImageLike
+from tiepoint.core.options import FilePath, Options, SearchOptions, takes_options
 from tiepoint.core.result import Result
 from tiepoint.core.threads import parallel_map
-from tiepoint.geometry.estimate import MODELS, Problem
+from tiepoint.geometry.estimate import MODELS
 from tiepoint.io.cameras import read_camera
 from tiepoint.io.clouds import write_cloud
 from tiepoint.io.images import read_image, with_mask
-from tiepoint.matchers.registry import resolve, weights_folder
-from tiepoint.pipeline.attempts import first_view
+from tiepoint.matchers.methods import net
 from tiepoint.pipeline.conclude import conclude
+from tiepoint.pipeline.densify import densify
 from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.prepare import Prepared, prepare
+from tiepoint.pipeline.views import first_view
 
 
+@takes_options
 def match(
-    image0: Any,
-    image1: Any,
+    image0: ImageLike | Prepared,
+    image1: ImageLike | Prepared,
     *,
     model: str = "auto",
-    camera0: Any = None,
-    camera1: Any = None,
-    mask0: Any = None,
-    mask1: Any = None,
+    camera0: CameraLike | None = None,
+    camera1: CameraLike | None = None,
+    mask0: ImageLike | None = None,
+    mask1: ImageLike | None = None,
     band0: int | None = None,
     band1: int | None = None,
     page0: int | None = None,
     page1: int | None = None,
-    preset: str = "default",
-    method: Any = None,
-    filter: str | None = None,
-    ensemble: str = "pool",
-    augment: Any = None,
-    weights: str | os.PathLike[str] | None = None,
-    device: str = "cpu",
-    seed: int = 0,
+    **options: Unpack[Options],
 ) -> Result:
     """Find tie points between two images, and the geometry that relates them.
 
@@ -58,6 +54,12 @@ def match(
         augment: Maps under which to match too, each as one more member, such as "flip,turn:30".
         weights: A folder written by `tiepoint train`, or one with a pretrained method's files.
         device: cpu or cuda, for the pretrained methods.
+        min_confidence: The least `confidence` that counts as a match.
+        max_points: How many tie points are wanted. Those beyond the search's own are grown from
+            them by patch alignment. By default, the search's own: some hundreds.
+        prior: A rough 3×3 map from image 0 to image 1, which the search starts from.
+        max_shift: How many pixels of image 1 a tie point may lie from where the prior, or else the
+            identity, puts it.
         seed: Of the random sampling. The same input and seed give the same result.
 
     Returns:
@@ -67,8 +69,7 @@ def match(
         InputError: For a file, array or option that cannot be used.
     """
     check_choice("model", model, MODELS)
-    plan = plan_search(preset, method, filter, weights, ensemble, augment, device)
-    seed = check_count("seed", seed)
+    plan = plan_search(**options)
 
     first, second = prepare_pair((image0, mask0, band0, page0), (image1, mask1, band1, page1))
     cameras = []
@@ -79,36 +80,32 @@ def match(
         except InputError as error:
             raise InputError(f"camera{side}: {error}") from error
 
-    problem = Problem(model, first.size, second.size, cameras[0], cameras[1], seed)
-    *_, search = plan(first, second, problem)
-    return conclude(search)
+    alignment = plan.search(first, second, model, cameras[0], cameras[1])
+    return conclude(densify(alignment, plan.options["max_points"]))
 
 
+@takes_options
 def extract(
-    image: Any,
+    image: ImageLike,
     *,
-    mask: Any = None,
+    mask: ImageLike | None = None,
     band: int | None = None,
     page: int | None = None,
-    method: Any = None,
-    weights: str | os.PathLike[str] | None = None,
-    device: str = "cpu",
+    **options: Unpack[SearchOptions],
 ) -> Prepared:
     """Read an image and compute its features once, for use in many calls of `match`.
 
     The options are those of `match`. The result is the same as with the image itself.
     """
-    members = resolve("net" if method is None else method, weights_folder(weights, method), device)
-    prepared = _prepared(image, mask, band, page)
-    for matcher in (
-        m for member in members for m in (member.matcher, member.matcher.view_selector) if m
-    ):
+    plan, prepared = plan_search(**options), _prepared(image, mask, band, page)
+    matchers = [member.matcher for member in plan.members] or [net(plan.weights)]
+    for matcher in filter(None, (m for own in matchers for m in (own, own.view_selector))):
         if (spec := first_view(prepared, matcher)).renderable:
             spec.describe(matcher)
     return prepared
 
 
-def save_cloud(path: str | os.PathLike[str], result: Result, image0: Any) -> None:
+def save_cloud(path: FilePath, result: Result, image0: ImageLike | Prepared) -> None:
     """Write a result's `depth` to a .ply file, in the colours of `image0`, the pair's first."""
     write_cloud(path, result, image0.image if isinstance(image0, Prepared) else read_image(image0))
 
@@ -118,7 +115,9 @@ def prepare_pair(first: tuple, second: tuple) -> list[Prepared]:
     return parallel_map(lambda given: _prepared(*given), [first, second])
 
 
-def _prepared(source: Any, mask: Any, band: int | None, page: int | None) -> Prepared:
+def _prepared(
+    source: ImageLike | Prepared, mask: ImageLike | None, band: int | None, page: int | None
+) -> Prepared:
     if not isinstance(source, Prepared):
         return prepare(read_image(source, mask, band, page))
     if band is not None or page is not None:

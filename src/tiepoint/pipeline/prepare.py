@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 MASK_CLEARANCE_PX = 4
 _AROUND = MASK_CLEARANCE_PX * np.mgrid[-1:2, -1:2].reshape(2, -1).T
+MAX_KEPT_VIEWS = 32  # the default preset describes about 12 of an image
 FULL_CONTRAST = 128  # pictures that span fewer grey levels are stretched
 
 
@@ -31,6 +32,7 @@ class Prepared:
     noise: Noise
     noise_sigma: float
     _kept: dict = field(default_factory=dict, repr=False)
+    _views: dict = field(default_factory=dict, repr=False)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -42,6 +44,14 @@ class Prepared:
         if key not in self._kept:
             self._kept[key] = compute()
         return self._kept[key]
+
+    def keep_view(self, key: Hashable, describe: Callable[[], T]) -> T:
+        """As `keep`, for the description of a view. Only those that were used last are kept."""
+        found = self._views.pop(key, None)
+        self._views[key] = found = describe() if found is None else found
+        for stale in list(self._views)[:-MAX_KEPT_VIEWS]:
+            self._views.pop(stale, None)
+        return found
 
     def shows(self, points: np.ndarray) -> np.ndarray:
         """(N,): whether each of (N, 2) points is in the image, and clear of what is ignored."""
@@ -57,7 +67,7 @@ class Prepared:
 
         def compute() -> Prepared:
             pyramid = tuple(replace(level, pixels=~level.pixels) for level in self.pyramid)
-            return replace(self, pyramid=pyramid, _kept={})
+            return replace(self, pyramid=pyramid, _kept={}, _views={})
 
         return self.keep("negative", compute)
 

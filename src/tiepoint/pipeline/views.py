@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from tiepoint.core.features import Matches
-from tiepoint.core.transforms import affine, angles, corners, scales, transform, turn
+from tiepoint.core.transforms import affine, angles, corners, jacobians, scales, transform, turn
 from tiepoint.core.view import SIDE_MULTIPLE, render
 from tiepoint.matchers.base import Matcher
 from tiepoint.pipeline.prepare import Prepared
@@ -17,6 +17,7 @@ MAX_BASE_ENLARGEMENT = 1.5
 MAX_ENLARGEMENT = 2.5
 MAX_VIEW_AREA = 3_000_000
 OVERLAP_MARGIN = 0.15
+INVARIANT_ZOOM = 1.5  # SIFT and ORB find their own scales, and need the finest
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +59,33 @@ class ViewSpec:
         def compute() -> Any:
             return matcher.describe(render(self.image.pyramid, self.linear, self.region))
 
-        return self.image.keep(self._key(matcher), compute) if self.standard else compute()
+        return self.image.keep_view(self._key(matcher), compute) if self.standard else compute()
 
     def remember(self, matcher: Matcher, description: Any) -> None:
         """Take what `describe` gave for this standard spec at another time."""
-        self.image.keep(self._key(matcher), lambda: description)
+        self.image.keep_view(self._key(matcher), lambda: description)
 
     def _key(self, matcher: Matcher) -> tuple[Matcher, bytes]:
         return matcher, self.linear.tobytes()
+
+
+@dataclass(frozen=True, eq=False)
+class ViewPair:
+    """Two views to match, with `turns` quarter turns of the second."""
+
+    first: ViewSpec
+    second: ViewSpec
+    turns: int = 0
+
+    @property
+    def areas_px2(self) -> tuple[float, float]:
+        """`area_px2` of each view."""
+        return self.first.area_px2, self.second.area_px2
+
+    @property
+    def renderable(self) -> bool:
+        """Whether both views are."""
+        return self.first.renderable and self.second.renderable
 
 
 def extent(image: Prepared) -> np.ndarray:
@@ -104,6 +124,26 @@ def standard_view(
     axis = turn(np.radians(axis_degrees))
     squeeze = axis @ np.diag([1 / tilt, 1]) @ axis.T
     return ViewSpec(image, turn(np.radians(degrees)) @ squeeze @ linear, region, standard=True)
+
+
+def first_view(image: Prepared, matcher: Matcher) -> ViewSpec:
+    """The view that every search with this matcher begins with."""
+    usual = standard_view(image)
+    if not matcher.invariant:
+        return usual
+    # Small images are enlarged already, and more would cost much and add nothing.
+    return standard_view(image, max(1, INVARIANT_ZOOM / max(1, float(scales(usual.linear)))))
+
+
+def predicted_map(H: np.ndarray, first: Prepared, second: Prepared) -> np.ndarray:
+    """The affine 3×3 map that touches the homography `H` in the middle of the overlap."""
+    grid = np.mgrid[0:1:17j, 0:1:17j].reshape(2, -1).T * first.size
+    there = transform(H, grid)
+    seen = ((there >= 0) & (there <= second.size)).all(1)
+    middle = grid[seen if seen.any() else slice(None)].mean(0, keepdims=True)
+    with np.errstate(all="ignore"):
+        linear = np.nan_to_num(jacobians(H, middle)[0], posinf=0, neginf=0)
+    return affine(linear, np.nan_to_num(transform(H, middle)[0]) - linear @ middle[0])
 
 
 def overall_map(matches: Matches) -> np.ndarray:

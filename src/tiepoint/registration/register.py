@@ -1,20 +1,21 @@
 """`register`: match on overviews, refine in tiles, choose a warp, and write."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Unpack
 
 import numpy as np
 
 from tiepoint.core.atomic import check_target
-from tiepoint.core.errors import InputError, check_choice, check_count
+from tiepoint.core.errors import InputError, check_choice
+from tiepoint.core.image import ImageLike
+from tiepoint.core.options import PairOptions, takes_options
 from tiepoint.core.threads import parallel_map
 from tiepoint.core.transforms import corners, scales, transform
-from tiepoint.geometry.estimate import Problem
 from tiepoint.pipeline.conclude import conclude
-from tiepoint.pipeline.plan import plan_search
-from tiepoint.pipeline.prepare import Prepared, prepare
-from tiepoint.pipeline.search import Search
+from tiepoint.pipeline.plan import Plan, plan_search
+from tiepoint.pipeline.prepare import prepare
 from tiepoint.registration.fit import Rough, fit_warp
 from tiepoint.registration.grid import georeferenced_guess
 from tiepoint.registration.raster import open_raster
@@ -26,29 +27,25 @@ from tiepoint.registration.write import SUFFIXES, check_format
 OVERVIEW_AREA = 2_500_000
 GUESS_MARGIN = 0.3  # of the overlap's side: how far the georeferencing may be off and still help
 
-Plan = Callable[[Prepared, Prepared, Problem], Iterator[Search]]
 
-
+@takes_options
 def register(
-    fixed: Any,
-    moving: Any,
+    fixed: ImageLike,
+    moving: ImageLike,
     out: str | os.PathLike[str] | None = None,
     *,
     model: str = "auto",
     write: str = "resampled",
     resampling: str = "auto",
     force: bool = False,
-    mask0: Any = None,
-    mask1: Any = None,
+    mask0: ImageLike | None = None,
+    mask1: ImageLike | None = None,
     band0: int | None = None,
     band1: int | None = None,
     page0: int | None = None,
     page1: int | None = None,
-    preset: str = "default",
-    method: Any = None,
-    weights: str | os.PathLike[str] | None = None,
-    seed: int = 0,
     progress: Progress | None = None,
+    **options: Unpack[PairOptions],
 ) -> Registration:
     """Find the warp that aligns `moving` to `fixed` and, if there is one, write it to `out`.
 
@@ -69,10 +66,7 @@ def register(
     check_choice("model", model, ("auto", *MODELS))
     check_choice("write", write, OUTPUTS)
     check_resampling(resampling)
-    plan, seed = (
-        plan_search(preset, method, None, weights).without_files(),
-        check_count("seed", seed),
-    )
+    plan = plan_search(**options).without_files()
     models: Sequence[str] = MODELS if model == "auto" else (model,)
     if write == "geotransform":
         models = [name for name in models if name not in ("homography", "local")]
@@ -88,7 +82,7 @@ def register(
             map_of(a.grid, write)
         if out is not None:
             check_format(out, b, a.grid)
-        found = _find(Source(a, band0, mask0), Source(b, band1, mask1), models, plan, seed)
+        found = _find(Source(a, band0, mask0), Source(b, band1, mask1), models, plan)
     if found and out is not None:
         found.apply(
             moving,
@@ -125,20 +119,22 @@ def _overviews(fixed: Source, moving: Source) -> Iterator[tuple[Cutout, Cutout, 
     yield first, second, np.eye(3)
 
 
-def _find(
-    fixed: Source, moving: Source, models: Sequence[str], plan: Plan, seed: int
-) -> Registration:
+def _find(fixed: Source, moving: Source, models: Sequence[str], plan: Plan) -> Registration:
     for cut0, cut1, base in _overviews(fixed, moving):
         first, second = parallel_map(prepare, (cut0.image, cut1.image))
-        *_, search = plan(first, second, Problem("auto", first.size, second.size, seed=seed))
-        result = conclude(search)
+        to_cuts = np.linalg.inv(cut0.to_raster), np.linalg.inv(cut1.to_raster)
+        prior = plan.prior and plan.prior.transformed(*to_cuts)
+        alignment = replace(plan, prior=prior).search(first, second)
+        result = conclude(alignment, triangulate=False)
         found = Registration(
             False, result.reason, result.confidence, fixed.raster.grid, moving.raster.grid
         )
         if not result.ok:
             continue
-        matches = search.matches[search.inliers(search.matches)]
-        matches = search.problem.undistorted(matches).transformed(cut0.to_raster, cut1.to_raster)
+        matches = alignment.matches[alignment.inliers]
+        matches = alignment.context.problem.undistorted(matches).transformed(
+            cut0.to_raster, cut1.to_raster
+        )
         if np.linalg.cond(base[:2, :2]) < 1.01 and np.linalg.det(base) > 0:
             # Only a claimed scale that is true may go without saying.
             claimed = float(scales(base[:2, :2]) / np.median(scales(matches.affines)))
@@ -147,7 +143,7 @@ def _find(
             float(scales(cut1.to_raster[:2, :2])),
             max(first.noise_sigma, second.noise_sigma),
         )
-        rough = Rough(matches, base, pixel, noise_sigma, negative=search.first is not first)
-        if found := fit_warp(found, fixed, moving, rough, models, seed):
+        rough = Rough(matches, base, pixel, noise_sigma, negative=alignment.context.inverted)
+        if found := fit_warp(found, fixed, moving, rough, models, plan.seed):
             break
     return found

@@ -17,9 +17,9 @@ from tiepoint.evaluation.metrics import direction_error, rotation_error
 from tiepoint.geometry.estimate import Problem
 from tiepoint.geometry.models import Essential, Model, Planar
 from tiepoint.geometry.verdict import KINDS, WRONG_DEGREES, WRONG_PX, Evidence
+from tiepoint.pipeline.alignment import Alignment
 from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.prepare import prepare
-from tiepoint.pipeline.search import Search
 from tiepoint.training import sensors
 from tiepoint.training.pairs import transfer
 from tiepoint.training.pictures import Pictures
@@ -52,11 +52,13 @@ class Outcome:
 
 def _states(
     images: Sequence[Image], problem: Problem, rng: np.random.Generator
-) -> Iterator[Search]:
+) -> Iterator[Alignment]:
     """The search after each attempt that changed its evidence."""
     options = OPTIONS[int(rng.integers(len(OPTIONS)))] if rng.random() < 0.2 else {}
     seen = {Evidence()}
-    for search in plan_search(**options)(prepare(images[0]), prepare(images[1]), problem):
+    plan = plan_search(**options)  # type: ignore[arg-type]
+    context = replace(plan.context(prepare(images[0]), prepare(images[1])), problem=problem)
+    for search in plan.steps(context):
         if search.verdict.evidence not in seen:
             seen.add(search.verdict.evidence)
             yield search
@@ -97,7 +99,7 @@ def related_outcomes(pictures: Pictures, rng: np.random.Generator) -> Iterator[O
         images, Problem(model, images[0].size, images[1].size, camera, camera), rng
     ):
         assert search.geometry is not None
-        inliers = search.pool[search.inliers(search.pool)]
+        inliers = search.pool[search.fits(search.pool)]
         true = (pair.errors(inliers.points0, inliers.points1) < WRONG_PX).mean() > 0.3
         right = is_right(search.geometry.fit.model, pair)
         yield Outcome(search.verdict.evidence, True if true else None, right)

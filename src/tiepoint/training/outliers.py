@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tiepoint.core.errors import InputError
+from tiepoint.core.weights import Weights
 from tiepoint.filters.learned import NEIGHBOURS, THRESHOLD, filter_inputs
 from tiepoint.matchers.base import Request
-from tiepoint.matchers.registry import resolve
-from tiepoint.pipeline.attempts import first_view
+from tiepoint.matchers.methods import net
 from tiepoint.pipeline.prepare import prepare
+from tiepoint.pipeline.views import first_view
 from tiepoint.training.pictures import Pictures
 from tiepoint.training.posed import posed_pair
 
@@ -93,7 +94,7 @@ def filter_sample(
     backbone: Path, pictures: Pictures, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """`filter_inputs` and true `errors` for one scene, sometimes matched at a wrong turn."""
-    matcher = resolve("net", backbone)[0].matcher
+    matcher = net(Weights(backbone))
     for _ in range(TRIES):
         pair = posed_pair(pictures, rng, degrees=75)
         specs = [first_view(prepare(image), matcher) for image in pair.images]

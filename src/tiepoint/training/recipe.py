@@ -12,11 +12,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from tiepoint.collection.photos import file_digest
 from tiepoint.core.atomic import atomic_path, make_folder
+from tiepoint.core.digests import file_digest
 from tiepoint.core.errors import InputError, check_choice
+from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights, write_manifest
 from tiepoint.features.network import NETWORK_FILE
-from tiepoint.features.runtime import SHIPPED_WEIGHTS, holder
 from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.matchers import spot
 from tiepoint.training import export, outliers
@@ -110,7 +110,11 @@ def train_network(
     if not (start / NETWORK_FILE).exists():
         raise InputError(f"cannot read the weights {start / NETWORK_FILE}: there is no such file")
     torch.manual_seed(seed)
-    network = recipe.build() if scratch else load_network(holder(start, recipe.files[-1]), name)
+    network = (
+        recipe.build()
+        if scratch
+        else load_network(Weights(start).holding(recipe.files[-1]).folder, name)
+    )
     if (out / NETWORK_FILE).exists() and not (out / CHECKPOINT_FILE).exists():
         raise InputError(f"{out} holds weights that this would overwrite: choose another folder")
     make_folder(out)
@@ -150,6 +154,7 @@ def train_network(
             if (start / file).exists():
                 with atomic_path(out / file) as path:
                     shutil.copyfile(start / file, path)
+    write_manifest(out)
 
 
 def save_network(

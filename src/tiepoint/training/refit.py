@@ -8,8 +8,7 @@ import numpy as np
 import typer
 from rich.progress import track
 
-from tiepoint.features.runtime import SHIPPED_WEIGHTS
-from tiepoint.geometry.verdict import CALIBRATION
+from tiepoint.core.weights import SHIPPED_WEIGHTS, VERDICT_FILE, write_manifest
 from tiepoint.training import calibrate
 from tiepoint.training.pictures import load_pictures
 from tiepoint.training.recipe import RECIPES, train_network
@@ -26,6 +25,7 @@ def refit_filter(images: Path, aligned: Path, steps: int = 1000) -> None:
             pass
         for file in RECIPES["filter"].files:
             shutil.copyfile(Path(out, file), SHIPPED_WEIGHTS / file)
+    write_manifest(SHIPPED_WEIGHTS)
 
 
 @app.command("verdict")
@@ -38,7 +38,8 @@ def refit_verdict(images: Path, aligned: Path, pairs: int = 600) -> None:
         for draw in (calibrate.related_outcomes, calibrate.unrelated_outcomes)
         for outcome in draw(pictures, np.random.default_rng(seed))
     ]
-    calibrate.write_calibration(outcomes, CALIBRATION)
+    calibrate.write_calibration(outcomes, SHIPPED_WEIGHTS / VERDICT_FILE)
+    write_manifest(SHIPPED_WEIGHTS)
 
 
 if __name__ == "__main__":

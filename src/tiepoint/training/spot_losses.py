@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tiepoint.core.view import View
+from tiepoint.core.weights import Weights
 from tiepoint.features.grid import grid_of
 from tiepoint.features.network import network_maps
 from tiepoint.matchers.cells import (
@@ -57,7 +58,8 @@ def spot_sample(
     grids = [
         grid_of(
             network_maps(
-                View(np.rint(view.pixels * 255).astype(np.uint8), None, np.eye(3)), backbone
+                View(np.rint(view.pixels * 255).astype(np.uint8), None, np.eye(3)),
+                Weights(backbone),
             )
         )
         for view in shown

@@ -1,0 +1,173 @@
+"""Presets, as data: which attempts to make, when each is worth making, and when to stop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tiepoint.matchers.base import Matcher
+from tiepoint.pipeline import attempts
+from tiepoint.pipeline.alignment import Alignment
+
+Condition = Callable[[Alignment, Matcher], bool]
+
+# Probabilities that the images show one scene.
+MIN_OVERLAP_PROBABILITY = 0.05  # below this, looking closer at the same overlap finds nothing
+PROBABLE, NEARLY_SURE = 0.5, 0.9
+# Cells of the image that hold an aligned inlier.
+LOCATED_CELLS = 30  # chance never fills so many, so the turn and zoom are known
+AMPLE_CELLS = 60  # another matcher's points would no longer move the geometry
+LOCATED_SHARE = 0.4  # of aligned matches; fewer inliers suggest that the views were the wrong ones
+NOISY_SIGMA = 0.05  # from here, noise drowns SIFT's fine detail and begins to hide keypoints
+# Other versions of the images must do this much better, or the plain ones are kept.
+RIVAL_FACTOR, RIVAL_CELLS = 2, 8
+FIRM_SHARE = 0.5  # of aligned matches; with fewer inliers, another geometry may hide in the rest
+FIRM_LEAD = 0.1  # of the support, over the next pose
+
+
+def has_prior(alignment: Alignment, _: Matcher) -> bool:
+    return alignment.context.problem.prior is not None
+
+
+def quick_matcher(_: Alignment, matcher: Matcher) -> bool:
+    """Whether the matcher is one of keypoints that gains from smaller views."""
+    return not (matcher.invariant or matcher.view_selector)
+
+
+def lost(alignment: Alignment, matcher: Matcher) -> bool:
+    """Whether the turn and zoom between the images are still unknown, and matter."""
+    verdict, evidence = alignment.verdict, alignment.verdict.evidence
+    located = evidence.aligned_cells >= LOCATED_CELLS and evidence.share > LOCATED_SHARE
+    return not (matcher.invariant or (located and verdict.related >= PROBABLE))
+
+
+def few_align(alignment: Alignment, _: Matcher) -> bool:
+    return alignment.verdict.evidence.aligned_cells < LOCATED_CELLS
+
+
+def cleaned(alignment: Alignment, _: Matcher) -> bool:
+    """Whether impulses or stripes were removed from either image."""
+    return any(image.uncleaned() is not image for image in alignment.context.images)
+
+
+def may_overlap(alignment: Alignment, _: Matcher) -> bool:
+    return alignment.verdict.related > MIN_OVERLAP_PROBABILITY
+
+
+def overlap_doubtful(alignment: Alignment, _: Matcher) -> bool:
+    return alignment.verdict.related < NEARLY_SURE
+
+
+def overlap_unlikely(alignment: Alignment, _: Matcher) -> bool:
+    return alignment.verdict.related < PROBABLE
+
+
+def sparse(alignment: Alignment, _: Matcher) -> bool:
+    """Whether more points could still change the answer."""
+    verdict = alignment.verdict
+    return verdict.evidence.aligned_cells < AMPLE_CELLS or verdict.confidence < NEARLY_SURE
+
+
+def noisy(alignment: Alignment, _: Matcher) -> bool:
+    return alignment.context.noise_sigma >= NOISY_SIGMA
+
+
+def clean(alignment: Alignment, matcher: Matcher) -> bool:
+    return not noisy(alignment, matcher)
+
+
+def replaces(rival: Alignment, current: Alignment) -> bool:
+    """Whether to go on with an alignment of other versions of the images."""
+    cells = [each.verdict.evidence.aligned_cells for each in (rival, current)]
+    return rival.verdict.related > NEARLY_SURE and cells[0] > RIVAL_FACTOR * cells[1] + RIVAL_CELLS
+
+
+@dataclass(frozen=True)
+class Step:
+    """An `attempt` with the matcher `method`, made only if all conditions in `when` hold."""
+
+    name: str
+    attempt: attempts.Attempt
+    when: tuple[Condition, ...] = ()
+    method: str = "net"
+
+
+@dataclass(frozen=True)
+class Stop:
+    """The search ends once aligned inliers fill `cells`, the model's `standard_error` is below
+    this share of what would make it wrong, and the verdict has more than `confidence`."""
+
+    cells: int
+    standard_error: float
+    confidence: float = NEARLY_SURE
+
+    def reached(self, alignment: Alignment) -> bool:
+        """Whether the alignment is good enough."""
+        evidence = alignment.verdict.evidence
+        return (
+            evidence.aligned_cells >= self.cells
+            and evidence.standard_error < self.standard_error
+            and evidence.share > FIRM_SHARE
+            and evidence.lead > FIRM_LEAD
+            and alignment.verdict.confidence > self.confidence
+            and alignment.accepted
+        )
+
+
+@dataclass(frozen=True)
+class Preset:
+    """`steps`, cheapest first. `stop_if_slow` will do after a matcher that has a view selector."""
+
+    steps: tuple[Step, ...]
+    stop: Stop
+    stop_if_slow: Stop | None = None
+
+
+_PRIOR = Step("predicted_overlap", attempts.predicted_overlap, (has_prior,))
+_QUARTER_TURNS = Step("quarter_turns", attempts.quarter_turns)
+_REMATCH = Step("rematch", attempts.rematch)
+_ROTATED = Step("rotated_45", partial(attempts.rotations, degrees=(45,)), (lost,))
+_SCALE_GAPS = Step(
+    "scale_gaps", partial(attempts.scale_gaps, larger=1, smaller=(0.5, 0.25), limit=1536), (lost,)
+)
+_UPSCALED = Step("overlap_upscaled", partial(attempts.rematch, zoom=1.5), (may_overlap,))
+_DEFAULT = (
+    _PRIOR,
+    _QUARTER_TURNS,
+    _REMATCH,
+    _ROTATED,
+    Step("uncleaned", attempts.uncleaned, (few_align, cleaned)),
+    _SCALE_GAPS,
+    Step("reversed_contrast", attempts.reversed_contrast, (few_align,)),
+    Step(
+        "wide_scale_gaps",
+        partial(attempts.scale_gaps, larger=1.8, smaller=(0.45, 0.25), limit=4096),
+        (lost, overlap_doubtful),
+    ),
+    Step(
+        "upscaled",
+        partial(attempts.rotations, degrees=(0, 45), zoom=1.7, limit=3000),
+        (lost, may_overlap),
+    ),
+    _UPSCALED,
+    Step("sift_fallback", attempts.quarter_turns, (sparse, clean, may_overlap), "rootsift"),
+    # On clean pairs, spot's smooth guesses turn more refusals into wrong answers than right ones.
+    Step("spot", attempts.quarter_turns, (noisy, may_overlap, overlap_unlikely), "spot"),
+    Step("spot_rematch", attempts.rematch, (noisy, may_overlap), "spot"),
+    _REMATCH,
+)
+_TILTS = tuple(
+    Step("tilted", partial(attempts.tilted, tilt=tilt, directions=count, zoom=zoom), (lost,))
+    for tilt, count in ((2.2, 4), (4, 8), (7, 12), (13, 20))
+    for zoom in (1, 0.5, 0.25)
+)
+_LOW = Step("low_resolution", attempts.low_resolution, (quick_matcher,))
+
+PRESETS = {
+    "fast": Preset(
+        (_PRIOR, _LOW, _QUARTER_TURNS, _REMATCH, _ROTATED, _SCALE_GAPS), Stop(18, 0.3, 0.7)
+    ),
+    "default": Preset(_DEFAULT, Stop(100, 0.012), stop_if_slow=Stop(60, 0.035)),
+    "best": Preset((*_DEFAULT, *_TILTS, _REMATCH, _UPSCALED), Stop(200, 0.005)),
+}
+# For screening the pairs of a collection, of which most are easy or hopeless.
+SCREEN = Preset((Step("quick_rotations", attempts.quick_rotations),), Stop(30, 0.15))

@@ -94,7 +94,7 @@ def estimated(alignment: Alignment, matches: Matches) -> Alignment:
 def judged(alignment: Alignment) -> Alignment:
     """With the verdict on its geometry, from the pool alone."""
     context, pool = alignment.context, alignment.pool
-    inliers = alignment.inliers[: len(pool)]
+    inliers = alignment.fits(pool)
     if alignment.geometry is None or inliers.sum() < MIN_MATCHES:
         return replace(alignment, verdict=Verdict())
     covered = overlays.coverage(pool[inliers], *context.images)

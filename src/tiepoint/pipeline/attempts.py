@@ -197,8 +197,8 @@ def uncleaned(alignment: Alignment, matcher: Matcher) -> Alignment:
 def rematch(alignment: Alignment, matcher: Matcher, zoom: float = 1) -> Alignment:
     """The overlap that the matches so far imply, at `zoom` times the usual resolution."""
     pool = alignment.pool
-    aligned = pool.correlations > 0
-    choices = pool[aligned & alignment.inliers[: len(pool)]], pool[aligned], pool
+    aligned = pool[pool.correlations > 0]
+    choices = aligned[alignment.fits(aligned)], aligned, pool
     guides = next((matches for matches in choices if len(matches) >= MIN_GUIDES), None)
     if guides is None or matcher.invariant:
         return alignment

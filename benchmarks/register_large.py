@@ -11,8 +11,8 @@ from processes import run_command
 
 from tiepoint import Registration
 from tiepoint.core.transforms import affine, transform, turn
+from tiepoint.io.grid import tile_windows
 from tiepoint.registration.grid import lattice
-from tiepoint.registration.resample import tile_windows
 
 side = int(sys.argv[1]) if sys.argv[1:] else 10_980
 H = affine(turn(np.radians(3)), np.array([side / 30 + 0.37, -side / 40]))
@@ -29,9 +29,7 @@ def write(path, to_scene):
         for window in tile_windows((side, side)):
             ground = 3000
             for cell, noise in octaves.items():
-                M = (to_scene @ affine(np.eye(2), np.array([window.col_off, window.row_off])))[
-                    :2
-                ] / cell
+                M = (to_scene @ affine(np.eye(2), np.array([window.x, window.y])))[:2] / cell
                 M[:, 2] = M[:, 2] % 701
                 flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
                 ground += (
@@ -45,7 +43,10 @@ def write(path, to_scene):
                         borderMode=cv2.BORDER_WRAP,
                     )
                 )
-            file.write(np.array([ground * gain for gain in (1, 1.2, 0.8, 2)], "u2"), window=window)
+            file.write(
+                np.array([ground * gain for gain in (1, 1.2, 0.8, 2)], "u2"),
+                window=rasterio.windows.Window(*window),
+            )
 
 
 with tempfile.TemporaryDirectory() as folder:

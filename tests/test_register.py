@@ -335,3 +335,18 @@ def test_transparency_is_kept_and_covers_the_margins(turned, tmp_path, suffix):
     turned.apply(tmp_path / f"a{suffix}", tmp_path / "out.png")
     with PIL.Image.open(tmp_path / "out.png") as out:
         assert [out.getpixel(place)[3] for place in ((0, 0), (370, 250), (300, 250))] == [0, 0, 255]
+
+
+def test_a_warp_that_misses_its_own_held_out_points_is_no_match():
+    found = tiepoint.register(SCENE, warped(SCENE, about_centre(SCENE, 3)), model="translation")
+    assert not found.ok
+    assert "misses held-out tie points" in found.reason
+
+
+def test_tiles_are_refined_on_the_images_that_won():
+    """Stars are taken for impulses, and the cleaned images then show nothing."""
+    rng = np.random.default_rng(0)
+    sky = np.where(rng.random((420, 520)) < 0.02, 255, 100).astype("u1")
+    found = tiepoint.register(sky[:400, :500], sky[13:413, 7:507])
+    assert error(found, affine(np.eye(2), np.array([-7, -13]))) < 0.01
+    assert len(found.points0) > 1000

@@ -1,8 +1,11 @@
 """The `tiepoint` command. Exit status: 0 for a match, 1 for no match, 2 for an error."""
 
+import io
+import os
+import signal
 import sys
 import traceback
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -43,16 +46,56 @@ def _options(
     """
 
 
-def main() -> None:
-    """Run the command, keeping exit status 1 for "no match" alone."""
+class _Terminated(BaseException):
+    """Unwinds the stack on SIGTERM, so that partial files are removed and workers are stopped."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise _Terminated
+
+
+def _die_of(name: str) -> NoReturn:
+    """End as a program does that does not handle this signal."""
+    if os.name == "posix":
+        signal.signal(signal.Signals[name], signal.SIG_DFL)
+        signal.raise_signal(signal.Signals[name])
+    os._exit(2)
+
+
+def _run() -> None:
     try:
         app(prog_name="tiepoint")
+    except SystemExit as stop:
+        if isinstance(stop.__context__, BrokenPipeError):  # Click would exit with 1 for it
+            raise stop.__context__ from None
+        if sys.stdout is not None:
+            sys.stdout.flush()
+        raise
+
+
+def main() -> None:
+    """Run the command, keeping exit status 1 for "no match" alone."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        _run()
+    except _Terminated:
+        _die_of("SIGTERM")
+    except BrokenPipeError:
+        _die_of("SIGPIPE")
     except InputError as error:
         print(f"tiepoint: {error}", file=sys.stderr)
-        sys.exit(2)
     except MemoryError:
         print("tiepoint: out of memory", file=sys.stderr)
-        sys.exit(2)
+    except OSError as error:
+        print(f"tiepoint: {error}", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:  # it is what failed, and would fail again as Python exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception:
         traceback.print_exc()
-        sys.exit(2)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    sys.exit(2)

@@ -51,7 +51,7 @@ def register(
     """Align images to a reference, keeping their bands, values and metadata."""
     import tiepoint
     from tiepoint.cli.notice import compile_notice, progress_bars
-    from tiepoint.registration.write import SUFFIXES
+    from tiepoint.io.write import SUFFIXES
     from tiepoint.viz import report as reports
     from tiepoint.viz.summary import summarize_registration
 
@@ -114,7 +114,7 @@ def apply(
     """Apply a saved transform to other images of the same size."""
     from tiepoint import Registration
     from tiepoint.cli.notice import progress_bars
-    from tiepoint.registration.write import SUFFIXES
+    from tiepoint.io.write import SUFFIXES
 
     found = Registration.load(transform)
     for image, target in zip(

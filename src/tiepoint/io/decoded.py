@@ -1,4 +1,4 @@
-"""What every image decoder hands over, and the limits that they share."""
+"""The samples that matching starts from, and the limits on what is read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,27 +8,32 @@ import numpy as np
 from tiepoint.core.camera import Camera
 from tiepoint.core.errors import InputError
 
-MAX_PIXELS = 2**30
+MAX_PIXELS = 2**30  # of an image that is held in memory
+MAX_STORED_PIXELS = 2**36  # of one that is read a window at a time
 MAX_SIDE = 2**20
 MAX_MIXED_BANDS = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Decoded:
-    """Upright samples (H, W, C) of the chosen bands, and (H, W) bool `valid` or None for all."""
+    """Upright samples (H, W, C) of the chosen bands, and (H, W) bool `valid` or None for all.
+
+    `colour` says that three bands are red, green and blue.
+    """
 
     bands: np.ndarray
     valid: np.ndarray | None = None
     camera: Camera | None = None
     lossy: bool = False
+    colour: bool = True
 
 
-def check_size(width: int, height: int) -> None:
+def check_size(width: int, height: int, most: int = MAX_PIXELS) -> None:
     """Refuse an image that is empty or too large."""
     if width * height == 0:
         raise InputError(f"it has no pixels ({width}×{height})")
-    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        limit = f"{MAX_PIXELS:,} in all and {MAX_SIDE:,} a side"
+    if width * height > most or max(width, height) > MAX_SIDE:
+        limit = f"{most:,} in all and {MAX_SIDE:,} a side"
         raise InputError(f"{width}×{height} pixels is over the limit of {limit}")
 
 
@@ -43,10 +48,8 @@ def check_number(what: str, number: object, count: int) -> int:
     return int(number) - 1
 
 
-def choose_bands(band: int | None, count: int, usual: Sequence[int]) -> list[int]:
-    """Indices of the bands to read: the one asked for, or an even sample of the `usual` ones."""
-    if band is not None:
-        return [check_number("band", band, count)]
+def choose_bands(usual: Sequence[int]) -> list[int]:
+    """An even sample of at most MAX_MIXED_BANDS of these indices."""
     return list(usual[:: -(-len(usual) // MAX_MIXED_BANDS)])
 
 

@@ -1,14 +1,11 @@
 """What EXIF says about which way is up, the lens, and the place."""
 
-from dataclasses import replace
-
 import numpy as np
 from PIL.ExifTags import GPS, IFD, Base, Interop
 from PIL.Image import Exif
 
 from tiepoint.core.camera import MAX_DIAGONAL_FOCALS, Camera
 from tiepoint.core.transforms import affine
-from tiepoint.io.decoded import Decoded
 
 FULL_FRAME_DIAGONAL_MM = float(np.hypot(36, 24))
 MIN_SENSOR_MM = 2.0
@@ -17,16 +14,6 @@ _SIZE_TAGS = (
     *(Base.ExifImageWidth, Base.ExifImageHeight, Base.ImageWidth, Base.ImageLength),
     *(Interop.RelatedImageWidth, Interop.RelatedImageHeight),
 )
-
-
-def apply_exif(stored: Decoded, exif: Exif) -> Decoded:
-    """The image turned upright, with the camera that its tags imply."""
-    orientation = orientation_of(exif)
-    bands = upright(stored.bands, orientation)
-    valid = None if stored.valid is None else upright(stored.valid, orientation)
-    return replace(
-        stored, bands=bands, valid=valid, camera=_camera(exif, bands.shape[1], len(bands))
-    )
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -38,7 +25,8 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
 
 
-def _camera(exif: Exif, width: int, height: int) -> Camera | None:
+def exif_camera(exif: Exif, width: int, height: int) -> Camera | None:
+    """The camera that the tags imply for an upright image of this size, if any."""
     tags = dict(exif) | exif.get_ifd(IFD.Exif)
     if IFD.Interop in tags:
         tags = exif.get_ifd(IFD.Interop) | tags

@@ -1,4 +1,4 @@
-"""Whatever a user passes as an image or a mask, to an `Image`."""
+"""The one reader: whatever a user passes as an image or a mask, to a `Raster` or an `Image`."""
 
 import os
 from collections.abc import Iterator
@@ -12,9 +12,14 @@ import PIL.Image
 
 from tiepoint.core.errors import InputError
 from tiepoint.core.image import Image
-from tiepoint.io.decoded import Decoded, both_valid, check_number, check_size, choose_bands
-from tiepoint.io.pictures import read_file, read_picture
-from tiepoint.io.tones import is_alpha, to_8bit
+from tiepoint.io import pictures
+from tiepoint.io.decoded import Decoded, both_valid, check_number, check_size
+from tiepoint.io.exif import exif_camera
+from tiepoint.io.raster import Raster
+from tiepoint.io.tones import to_8bit
+
+# Olympus, Panasonic, Fujifilm, Sigma, Minolta and early Canon. Others are found inside their TIFF.
+_RAW_MARKS = (b"IIRO", b"IIRS", b"MMOR", b"IIU\0", b"FUJIFILM", b"FOVb", b"\0MRM", b"II\x1a\0")
 
 
 def read_image(
@@ -31,16 +36,9 @@ def to_image(decoded: Decoded, mask: Any = None) -> Image:
     """Stretch samples to 8 bits."""
     bands = np.abs(decoded.bands) if decoded.bands.dtype.kind == "c" else decoded.bands
     valid = decoded.valid
-    if bands.dtype.kind == "f":
-        with np.errstate(over="ignore"):  # what only a long double can hold counts as infinite
-            bands = bands.astype(float) if bands.itemsize > 8 else bands
-        finite = np.isfinite(bands)
-        if (filled := finite.any((0, 1))).any() and not filled.all():
-            bands, finite = bands[..., filled], finite[..., filled]
-        valid = both_valid(valid, finite.all(2))
     if mask is not None:
         valid = both_valid(valid, read_mask(mask, bands.shape[1], len(bands)))
-    pixels = to_8bit(bands, valid)
+    pixels = to_8bit(bands, valid, decoded.colour)
     if pixels.flags.writeable and np.may_share_memory(pixels, decoded.bands):
         pixels = pixels.copy()  # the caller may go on to reuse its buffer
     return Image(pixels, _as_bytes(valid), decoded.camera)
@@ -79,38 +77,54 @@ def source_named(source: Any, role: str) -> Iterator[None]:
 
 
 def decode(source: Any, role: str, band: int | None, page: int | None) -> Decoded:
-    """The samples of a path, a PIL image or an array."""
+    """The samples to match on, of a whole image. `role` says what it is in messages."""
+    with open_raster(source, role, page) as raster, source_named(source, role):
+        check_size(*raster.size)
+        return replace(raster.samples(band), camera=exif_camera(raster.content.exif, *raster.size))
+
+
+def open_raster(source: Any, role: str, page: int | None = None) -> Raster:
+    """A path, a PIL image or an (H, W[, C]) array; of a file, the image or stack that has `page`.
+
+    Use it in a `with` block. TIFF and JPEG 2000 files stay on disk.
+    """
+    rasters = open_rasters(source, role, page)
+    if page is None or sum(raster.content.pages for raster in rasters) == 1:
+        return rasters[0]
+    starts = np.cumsum([0, *(raster.content.pages for raster in rasters)])
+    k = int(np.searchsorted(starts, page - 1, "right")) - 1
+    return replace(rasters[k], page=int(page - 1 - starts[k]))
+
+
+def open_rasters(source: Any, role: str, page: int | None = None) -> list[Raster]:
+    """Every image of a TIFF file; or the one image of any other source, which is its `page`."""
+    is_path = isinstance(source, str | os.PathLike)
     with source_named(source, role):
-        if isinstance(source, str | os.PathLike):
-            return read_file(Path(source), band, page)
         if isinstance(source, PIL.Image.Image):
-            return read_picture(source, band, page)
-        if page is not None:
-            check_number("page", page, 1)
-        return _from_array(source, band)
+            rasters = [pictures.open_picture(source, page)]
+        else:
+            rasters = _open_file(Path(source), page) if is_path else [pictures.open_array(source)]
+            if page is not None and not is_path:
+                check_number("page", page, 1)
+    name = repr(os.fspath(source)) if is_path else f"the {role}"
+    return [replace(raster, name=name).turned_upright() for raster in rasters]
 
 
-def _from_array(source: Any, band: int | None) -> Decoded:
-    try:
-        array = np.asarray(source)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"it is not an array of numbers ({error})") from error
-    if array.dtype.kind not in "buifc" or array.ndim not in (2, 3):
-        given = f"{array.dtype} of shape {array.shape}" if array.ndim else type(source).__name__
-        raise InputError(
-            f"expected a path, a PIL image, or numbers shaped H×W or H×W×C; got {given}"
-        )
-    array = np.atleast_3d(array)
-    height, width, count = array.shape
-    check_size(width, height if count else 0)
-    if height <= 4 and count > 16:
-        raise InputError(f"shape {array.shape} has its channels first; expected H×W×C")
-    valid, usual = None, range(3 if count == 4 else count)
-    if count in (2, 4) and array.dtype.kind != "c" and is_alpha(array[..., -1]):
-        valid, usual = array[..., -1] > 0, range(count - 1)
-    chosen = choose_bands(band, count, usual)
-    if np.ma.isMaskedArray(source):
-        valid = both_valid(
-            valid, ~np.max(np.atleast_3d(np.ma.getmaskarray(source))[..., chosen], 2)
-        )
-    return Decoded(array if len(chosen) == count else array[..., chosen], valid)
+def _open_file(path: Path, page: int | None) -> list[Raster]:
+    """By its content, whatever its name says."""
+    head = pictures.file_head(path)
+    if head.startswith(_RAW_MARKS) or head[4:12] == b"ftypcrx ":
+        raise InputError(pictures.RAW)
+    if head.startswith(pictures.TIFF_MARKS):
+        from tiepoint.io.tiffs import open_tiff
+
+        rasters = open_tiff(path)
+    elif head.startswith(pictures.JPEG_2000_MARKS):
+        from tiepoint.io.gdal import GdalPixels, open_with_gdal
+
+        rasters = [open_with_gdal(GdalPixels(path, "JP2OpenJPEG"))]
+    else:
+        return [pictures.open_picture_file(path, head, page)]
+    if page is not None:
+        check_number("page", page, sum(raster.content.pages for raster in rasters))
+    return rasters

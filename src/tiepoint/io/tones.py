@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 CLIPPED_SHARE = 0.001  # at each end of the range
+MIN_SPREAD = 0.05  # of a band's range: one that is nearly all background has only noise there
+MAX_RANGE_RATIO = 4  # between colours that are taken to have one unit
 SAMPLES = 250_000
 CHUNK_PIXELS = 1 << 20
 
@@ -15,34 +17,49 @@ def is_alpha(band: np.ndarray) -> bool:
     return bool(((sample == 0) | (sample == sample.max())).mean() > 0.5)
 
 
-def to_8bit(bands: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
-    """(H, W, C) real samples to uint8: RGB if C is 3, otherwise the mean of the stretched bands.
+def to_8bit(bands: np.ndarray, valid: np.ndarray | None, colour: bool = True) -> np.ndarray:
+    """(H, W, C) real samples to uint8: RGB for three bands of `colour`, and otherwise grey.
 
     Only pixels where (H, W) bool `valid` is true set the stretch. Data that already fills 0-255 or
-    0-1 keeps its tones.
+    0-1 keeps its tones. Where bands are mixed, each counts alike whatever its unit or outliers.
     """
     count = bands.shape[2]
-    if bands.dtype == np.uint8 and count in (1, 3):
-        return np.ascontiguousarray(bands if count == 3 else bands[..., 0])
+    rgb, mixed = count == 3 and colour, count != 1 and not (count == 3 and colour)
+    if bands.dtype == np.uint8 and not mixed:
+        return np.ascontiguousarray(bands if rgb else bands[..., 0])
     if valid is None:
         sample = _thinned(bands).reshape(-1, count)
     else:
         sample = _thinned(bands)[_thinned(valid)]
         sample = sample if len(sample) > SAMPLES // 100 else bands[valid]
     # Halved, so that no difference of two finite values overflows.
-    low, high = np.array([_range(band) for band in sample.astype(float).T]).T / 2
-    if count in (1, 3):
+    exact = np.result_type(bands, np.float32)
+    low, high = np.array([_range(band) for band in sample.T], exact).T / 2
+    one_unit = (high - low).min() >= (high - low).max() / MAX_RANGE_RATIO
+    if not mixed and one_unit and sample.size and sample.min() >= 0:
         for top in (1, 255):
-            natural = sample.size and sample.min() >= 0 and sample.max() <= top
-            if natural and high.max() - low.min() > top / 4:
-                low, high = np.zeros(count), np.full(count, top / 2)
+            if sample.max() <= top and high.max() - low.min() > top / 4:
+                low, high = np.zeros(count, exact), np.full(count, top / 2, exact)
                 break
     span = np.where(high > low, high - low, 1)
-    pixels = np.empty((*bands.shape[:2], 3) if count == 3 else bands.shape[:2], np.uint8)
-    for rows in _chunks(bands):
+
+    def tones(values: np.ndarray, k: int) -> np.ndarray:
         with np.errstate(all="ignore"):
-            tones = np.fmin(np.fmax((bands[rows].astype(float) / 2 - low) / span, 0), 1)
-        pixels[rows] = (tones if count == 3 else tones.mean(2)) * 255 + 0.5
+            return np.fmin(np.fmax((values[..., k].astype(exact) / 2 - low[k]) / span[k], 0), 1)
+
+    weights, black = np.ones(count, np.float32), 0.0
+    if mixed and sample.size:
+        # Clouds or bright specks take up most of a band's range, so its middle sets its weight.
+        few = np.array([tones(sample[:: 1 + len(sample) // 20_000], k) for k in range(count)])
+        spreads = np.ptp(np.quantile(few, [0.1, 0.9], axis=1, method="nearest"), axis=0)
+        weights = 1 / np.maximum(spreads, MIN_SPREAD)
+        black, white = _range(weights @ few)
+        weights, black = weights / (white - black or 1), black / (white - black or 1)
+    pixels = np.empty((*bands.shape[:2], 3) if rgb else bands.shape[:2], np.uint8)
+    for rows in _chunks(bands):
+        layers = (tones(bands[rows], k) * weights[k] for k in range(count))
+        levels = np.dstack(list(layers)) if rgb else np.clip(sum(layers) - black, 0, 1)
+        pixels[rows] = levels * 255 + 0.5
     return pixels
 
 

@@ -38,8 +38,7 @@ def choose_warp(
     matches: Matches,
     reach: float,
     models: Sequence[str],
-    base: np.ndarray,
-    size: tuple[int, int],
+    base: Warp,
     seed: int,
 ) -> Choice | None:
     """The first of `models`, simplest first, that no later one clearly beats on held-out points.
@@ -52,7 +51,7 @@ def choose_warp(
     apart = matches[central[np.unique(cells[central] @ [1, 1j], return_index=True)[1]]]
     if len(apart) < MIN_POINTS:
         apart = matches[central[:MIN_POINTS]]
-    fitters = _fitters(matches, len(apart), models, base, size, seed)
+    fitters = _fitters(matches, len(apart), models, base, seed)
     trials = [(fit, choice) for fit in fitters if (choice := _validated(fit, apart))]
     if not trials:
         return None
@@ -86,8 +85,7 @@ def _fitters(
     matches: Matches,
     count: int,
     models: Sequence[str],
-    base: np.ndarray,
-    size: tuple[int, int],
+    base: Warp,
     seed: int,
 ) -> Iterator[Fitter]:
     def flat(model: str) -> Fitter:
@@ -97,8 +95,8 @@ def _fitters(
             found: Planar | None = start and fit_global(model, some, base, seed, start)
             if found is None:
                 return None
-            H = base @ found.matrix
-            return Warp(model, H / (some.points0.mean(0) @ H[2, :2] + H[2, 2]), size)
+            H = base.H @ found.matrix
+            return replace(base, model=model, H=H / (some.points0.mean(0) @ H[2, :2] + H[2, 2]))
 
         return fit
 
@@ -106,12 +104,12 @@ def _fitters(
     if "local" in models and (count >= MIN_LOCAL_POINTS or len(models) == 1):
         # Loosely, so that it follows the whole surface and not just one level of it.
         loose = replace(
-            matches, covariances=matches.covariances + (max(size) / 200) ** 2 * np.eye(2)
+            matches, covariances=matches.covariances + (max(base.size) / 200) ** 2 * np.eye(2)
         )
         if under := fit_global(
             "homography" if count >= MIN_LOCAL_POINTS else "affine", loose, base, seed
         ):
-            warp = Warp("local", base @ under.matrix, size)
+            warp = replace(base, H=base.H @ under.matrix)
             for cells, stiffness in FIELDS:
                 if cells == FIELDS[0][0] or cells**2 < count:
                     yield partial(fit_field, warp, cells=cells, stiffness=stiffness)

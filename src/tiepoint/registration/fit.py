@@ -12,27 +12,28 @@ from tiepoint.geometry.estimate import MIN_MATCHES
 from tiepoint.geometry.polish import INLIER_SIGMAS
 from tiepoint.registration.choose import MIN_SPAN, Choice, choose_warp
 from tiepoint.registration.result import Registration
-from tiepoint.registration.tiles import overlap_points, patch_radius, tile_matches
+from tiepoint.registration.tiles import Look, overlap_points, tile_matches
+from tiepoint.registration.warp import Warp
 from tiepoint.registration.windows import Source
 
 GUIDES = ("similarity", "homography", "local")
 MAX_PASSES = 3
+# The most that held-out points may miss by: of the overlap's diagonal, and in overview pixels.
+MAX_MISS_SHARE, MAX_MISS = 0.01, 15
 COVERAGE_CELLS = 10  # a side
 
 
 @dataclass(frozen=True, eq=False)
 class Rough:
-    """What the overviews gave: `matches` in the rasters' pixels, on top of the affine map `base`.
+    """What the overviews gave: `matches` in the rasters' pixels, on top of the warp `base`.
 
-    pixel: an overview pixel, in moving pixels. noise_sigma: the noise's 0-1 deviation.
-    negative: whether the contrast is reversed.
+    pixel: an overview pixel, in moving pixels. look: how the images matched.
     """
 
     matches: Matches
-    base: np.ndarray
+    base: Warp
     pixel: float
-    noise_sigma: float
-    negative: bool
+    look: Look
 
 
 def fit_warp(
@@ -45,22 +46,22 @@ def fit_warp(
 ) -> Registration:
     """`found`, with the best of `models` and its quality, or with the reason that none fits."""
     failed = replace(found, reason=f"the images overlap, but no {' or '.join(models)} model fits")
-    matches, radius, least = rough.matches, patch_radius(rough.noise_sigma), rough.pixel / 4
+    matches, radius, least = rough.matches, rough.look.radius, rough.pixel / 4
     reach = 1.5 * radius * max(1, 1 / float(np.median(scales(matches.affines))))
-    choice = choose_warp(matches, reach * rough.pixel, GUIDES, rough.base, fixed.size, seed)
+    choice = choose_warp(matches, reach * rough.pixel, GUIDES, rough.base, seed)
     if choice is None:
         return failed
     overlap = overlap_points(choice.warp, moving.size, matches.points0)
     for _ in range(MAX_PASSES):
         guide = choice.warp
         doubt = max(float(np.quantile(np.fmin(np.hypot(*choice.residuals.T), 1e3), 0.75)), least)
-        tiled = tile_matches(fixed, moving, guide, overlap, doubt, rough.negative, radius)
+        tiled = tile_matches(fixed, moving, guide, overlap, doubt, rough.look)
         # Between two kinds of sensor few patches align, and the network's matches are the better.
         plenty = len(tiled) > 4 * MIN_MATCHES and np.median(tiled.correlations) > 0.8
         used = tiled if plenty else Matches.join([matches, tiled])
         span = _hull_area(used.points0) / (_hull_area(overlap) + 1)
         held = [name for name in models if len(models) == 1 or span >= MIN_SPAN.get(name, 0)]
-        if (choice := choose_warp(used, reach, held, rough.base, fixed.size, seed)) is None:
+        if (choice := choose_warp(used, reach, held, rough.base, seed)) is None:
             return failed
         change = np.nan_to_num(np.hypot(*(choice.warp(overlap) - guide(overlap)).T))
         if choice.warp.model != "local" or np.quantile(change, 0.9) < 0.5:
@@ -69,7 +70,16 @@ def fit_warp(
     # A model that was asked for, and cannot do it, must not pass for a registration.
     misses = np.hypot(*(choice.warp(matches.points0) - matches.points1).T)
     tolerance = 0.02 * np.hypot(*np.ptp(matches.points1, axis=0)) + 3 * np.median(matches.sigmas)
-    return _judged(found, choice, used, overlap) if (misses < tolerance).mean() > 0.5 else failed
+    if (misses < tolerance).mean() <= 0.5:
+        return failed
+    judged = _judged(found, choice, used, overlap)
+    # Whatever the search believed, a warp that misses its own held-out points is no match.
+    overview_pixel = rough.pixel / float(np.median(scales(matches.affines)))
+    limit = min(MAX_MISS_SHARE * np.hypot(*np.ptp(overlap, axis=0)), MAX_MISS * overview_pixel)
+    if judged.rmse_px is not None and not judged.rmse_px <= max(limit, 3 * overview_pixel):
+        miss = f"misses held-out tie points by {judged.rmse_px:.0f} px"
+        return replace(found, reason=f"the images overlap, but the model {judged.model} {miss}")
+    return judged
 
 
 def _hull_area(points: np.ndarray) -> float:

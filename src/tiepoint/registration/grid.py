@@ -1,74 +1,16 @@
-"""Pixel grids, and where they lie on the Earth."""
-
-from dataclasses import dataclass
-from typing import Any, Self
+"""Points on pixel grids, and what georeferencing says about a pair of grids."""
 
 import numpy as np
-from rasterio import Affine
-from rasterio._err import CPLE_BaseError
-from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
-from rasterio.errors import RasterioError
 from rasterio.rpc import RPC
-from rasterio.transform import from_gcps
+from rasterio.transform import RPCTransformer
 from rasterio.warp import transform as reproject
 
-from tiepoint.core.transforms import TO_CORNER, homogeneous, transform
+from tiepoint.core.transforms import homogeneous, transform
+from tiepoint.io.gdal import ERRORS
+from tiepoint.io.grid import Grid
 
-
-@dataclass(frozen=True)
-class Grid:
-    """A raster's (width, height) and georeferencing, in values that JSON can hold.
-
-    `crs` is WKT. `geotransform` is (a, b, c, d, e, f) in rasterio's order. `gcps` are (row, column,
-    x, y, z) in `crs`. `rpcs` are rational polynomial coefficients.
-    """
-
-    size: tuple[int, int]
-    crs: str | None = None
-    geotransform: tuple[float, ...] | None = None
-    gcps: tuple[tuple[float, ...], ...] = ()
-    rpcs: dict[str, Any] | None = None
-
-    @classmethod
-    def of(cls, dataset: Any) -> Self:
-        """Of a rasterio dataset."""
-        gcps, crs = dataset.gcps
-        placed = not dataset.transform.is_identity and not dataset.transform.is_degenerate
-        crs = crs if gcps and not placed else dataset.crs
-        return cls(
-            (dataset.width, dataset.height),
-            crs.to_wkt() if crs else None,
-            tuple(dataset.transform)[:6] if placed else None,
-            () if placed else tuple((p.row, p.col, p.x, p.y, p.z or 0) for p in gcps),
-            dataset.rpcs.to_dict() if dataset.rpcs else None,
-        )
-
-    @property
-    def profile(self) -> dict[str, Any]:
-        """The options that create a rasterio dataset on this grid."""
-        return {
-            "width": self.size[0],
-            "height": self.size[1],
-            "crs": CRS.from_wkt(self.crs) if self.crs else CRS() if self.gcps else None,
-            "transform": Affine(*self.geotransform) if self.geotransform else None,
-            "gcps": [GroundControlPoint(*point) for point in self.gcps] or None,
-            "rpcs": RPC(**self.rpcs) if self.rpcs else None,
-        }
-
-    @property
-    def to_map(self) -> np.ndarray | None:
-        """The affine 3×3 map from pixels to map coordinates: rough for control points, or None."""
-        if self.geotransform:
-            return np.reshape([*self.geotransform, 0, 0, 1], (3, 3)) @ TO_CORNER
-        if len(self.gcps) >= 3 and not (fitted := from_gcps(self.profile["gcps"])).is_degenerate:
-            return np.reshape(fitted, (3, 3)) @ TO_CORNER
-        return None
-
-    @property
-    def units(self) -> str | None:
-        """The name of the map's unit."""
-        return CRS.from_wkt(self.crs).units_factor[0] if self.crs else None
+WGS84 = "EPSG:4326"
 
 
 def lattice(size: tuple[int, int], count: int) -> np.ndarray:
@@ -82,33 +24,74 @@ def within(points: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.min((points >= -0.5) & (points <= np.subtract(size, 0.5)), axis=1)
 
 
+def fit_affine(points0: np.ndarray, points1: np.ndarray) -> np.ndarray:
+    """The affine 3×3 map that takes (N, 2) `points0` nearest to `points1`."""
+    return np.vstack([np.linalg.lstsq(homogeneous(points0), points1)[0].T, [0, 0, 1]])
+
+
+def _by_rpcs(grid: Grid) -> bool:
+    return bool(grid.rpcs) and not grid.geotransform
+
+
+def _crs(grid: Grid) -> str | None:
+    return WGS84 if _by_rpcs(grid) else grid.crs
+
+
+def reprojected(places: np.ndarray, source: str | None, target: str | None) -> np.ndarray:
+    """(N, 2) map coordinates in another CRS; NaN where there is no way there."""
+    if source == target or not (source and target):
+        return places
+    try:
+        there = np.transpose(reproject(source, target, *places.T))
+    except ERRORS:  # outside a projection's domain, or no such path
+        return np.full(places.shape, np.nan)
+    return np.where(np.isfinite(there), there, np.nan)
+
+
+def on_map(grid: Grid, points: np.ndarray, crs: str | None) -> np.ndarray:
+    """Where a grid puts its (N, 2) pixels in `crs`, or NaN. RPCs are taken at their mean height."""
+    places = np.full(points.shape, np.nan)
+    if grid.rpcs and _by_rpcs(grid):
+        with RPCTransformer(RPC(**grid.rpcs), rpc_pixel_error_threshold=0.001) as rpcs:
+            heights = np.full(len(points), grid.rpcs["height_off"])
+            places = np.transpose(rpcs.xy(points[:, 1], points[:, 0], heights))
+    elif grid.to_map is not None:
+        places = transform(grid.to_map, points)
+    return reprojected(places, _crs(grid), crs) if np.isfinite(places).all() else places * np.nan
+
+
+def same_ground(points: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
+    """The pixels of `target` that georeferencing puts at (N, 2) pixels of `source`, or NaN."""
+    places = on_map(source, points, _crs(target))
+    if np.isfinite(places).all() and target.rpcs and _by_rpcs(target):
+        with RPCTransformer(RPC(**target.rpcs)) as rpcs:
+            heights = np.full(len(points), target.rpcs["height_off"])
+            return np.transpose(rpcs.rowcol(*places.T, heights, op=np.positive))[:, ::-1] - 0.5
+    if target.to_map is None:
+        return places * np.nan
+    return transform(np.linalg.inv(target.to_map), places)
+
+
 def georeferenced_guess(fixed: Grid, moving: Grid) -> np.ndarray | None:
     """The affine 3×3 map from fixed to moving pixels that the georeferencing implies, if any."""
-    from_fixed, from_moving = fixed.to_map, moving.to_map
-    if from_fixed is None or from_moving is None:
-        return None
-    if fixed.crs == moving.crs or not (fixed.crs and moving.crs):
-        return np.linalg.solve(from_moving, from_fixed)
-
-    def carried(points: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
-        assert source.to_map is not None
-        assert target.to_map is not None
-        places = reproject(source.crs, target.crs, *transform(source.to_map, points).T)
-        return transform(np.linalg.inv(target.to_map), np.transpose(places))
-
     # Fitted over the smaller footprint, where the projections differ least from an affine map.
     options = []
     for source, target in ((fixed, moving), (moving, fixed)):
-        points = lattice(source.size, 5)
-        try:
-            with np.errstate(invalid="ignore"):
-                there = carried(points, source, target)
-        except (CPLE_BaseError, RasterioError):  # outside a projection's domain, or no such path
-            continue
+        points = lattice((max(source.size[0], 2), max(source.size[1], 2)), 5)
+        there = same_ground(points, source, target)
         if np.isfinite(there).all() and np.ptp(there, axis=0).min() > 0:
             span = (np.ptp(there, axis=0) / target.size).prod()
             options.append((span, (points, there) if source is fixed else (there, points)))
-    if not options:
-        return None
-    points0, points1 = min(options, key=lambda option: option[0])[1]
-    return np.vstack([np.linalg.lstsq(homogeneous(points0), points1)[0].T, [0, 0, 1]])
+    return fit_affine(*min(options, key=lambda option: option[0])[1]) if options else None
+
+
+def metres_between(start: np.ndarray, end: np.ndarray, crs: str) -> np.ndarray:
+    """The step from one (2,) place to another in metres on the ground, along the CRS's axes."""
+    ends = reprojected(np.array([start, end]), crs, WGS84)
+    if not np.isfinite(ends).all():  # another planet, or a site's own grid
+        return (end - start) * CRS.from_wkt(crs).units_factor[1]
+    local = f"+proj=aeqd +lon_0={ends[0, 0]} +lat_0={ends[0, 1]} +datum=WGS84"
+    ground = reprojected(ends[1:], WGS84, local)[0]
+    if CRS.from_wkt(crs).is_geographic or not (end - start).any():
+        return ground
+    return (end - start) * np.hypot(*ground) / np.hypot(*(end - start))

@@ -1,6 +1,5 @@
 """`register`: match on overviews, refine in tiles, choose a warp, and write."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Unpack
@@ -9,21 +8,27 @@ import numpy as np
 
 from tiepoint.core.atomic import check_target
 from tiepoint.core.errors import InputError, check_choice
+from tiepoint.core.features import Matches
 from tiepoint.core.image import ImageLike
-from tiepoint.core.options import PairOptions, takes_options
+from tiepoint.core.options import FilePath, PairOptions, takes_options
 from tiepoint.core.threads import parallel_map
-from tiepoint.core.transforms import corners, scales, transform
+from tiepoint.core.transforms import corners, determinants, scales, transform
+from tiepoint.io.gdal import bounded_cache
+from tiepoint.io.images import open_raster
+from tiepoint.io.write import SUFFIXES, Progress, check_format, is_picture, write_image
 from tiepoint.pipeline.conclude import conclude
 from tiepoint.pipeline.plan import Plan, plan_search
 from tiepoint.pipeline.prepare import prepare
+from tiepoint.registration import placing
 from tiepoint.registration.fit import Rough, fit_warp
-from tiepoint.registration.grid import georeferenced_guess
-from tiepoint.registration.raster import open_raster
-from tiepoint.registration.result import OUTPUTS, Progress, Registration, check_resampling, map_of
-from tiepoint.registration.warp import MODELS
+from tiepoint.registration.grid import georeferenced_guess, lattice, same_ground
+from tiepoint.registration.resample import choose_method, one_page
+from tiepoint.registration.result import Registration
+from tiepoint.registration.tiles import Look
+from tiepoint.registration.warp import MODELS, Warp, curved
 from tiepoint.registration.windows import Cutout, Source
-from tiepoint.registration.write import SUFFIXES, check_format
 
+AUTO_MODELS = ("translation", "similarity", "affine", "homography", "local")
 OVERVIEW_AREA = 2_500_000
 GUESS_MARGIN = 0.3  # of the overlap's side: how far the georeferencing may be off and still help
 
@@ -32,11 +37,13 @@ GUESS_MARGIN = 0.3  # of the overlap's side: how far the georeferencing may be o
 def register(
     fixed: ImageLike,
     moving: ImageLike,
-    out: str | os.PathLike[str] | None = None,
+    out: FilePath | None = None,
     *,
     model: str = "auto",
     write: str = "resampled",
     resampling: str = "auto",
+    extent: str = "fixed",
+    resolution: str = "fixed",
     force: bool = False,
     mask0: ImageLike | None = None,
     mask1: ImageLike | None = None,
@@ -51,12 +58,14 @@ def register(
 
     Args:
         fixed, moving: Paths, PIL images or H×W[×C] arrays. Georeferencing is a first guess.
-        out: A .tif, .png or .jpg file. It keeps the moving image's bands, dtype and metadata.
-        model: translation, similarity, affine, homography, local, or auto for the simplest that
-            held-out tie points support.
+        out: A .tif, .png or .jpg file. It keeps the moving image's planes, bands and metadata.
+        model: translation, rigid, similarity, affine, homography, local, or auto for the
+            simplest that held-out tie points support.
         write: resampled, on the fixed grid; or the pixels untouched, with a corrected geotransform
             or with gcps (ground control points).
         resampling: nearest, linear, cubic, lanczos, or auto: linear, and nearest for a palette.
+        extent: What `out` covers: the fixed image, or the union of both.
+        resolution: Whose pixel size `out` has: the fixed image's, or the moving image's.
         force: Whether to replace an existing `out`. An input is never replaced.
         progress: Called with the share of `out` that is written.
 
@@ -64,40 +73,35 @@ def register(
     No match is a `Registration` whose `ok` is false. Bad input raises `InputError`.
     """
     check_choice("model", model, ("auto", *MODELS))
-    check_choice("write", write, OUTPUTS)
-    check_resampling(resampling)
+    placing.check_options(write, extent, resolution)
     plan = plan_search(**options).without_files()
-    models: Sequence[str] = MODELS if model == "auto" else (model,)
+    models: Sequence[str] = AUTO_MODELS if model == "auto" else (model,)
     if write == "geotransform":
-        models = [name for name in models if name not in ("homography", "local")]
+        models = [name for name in models if name in placing.AFFINE_MODELS]
         if not models:
             raise InputError(f"a geotransform cannot hold the model {model}: write gcps")
     if out is not None:
         check_target(out, SUFFIXES, (fixed, moving, mask0, mask1), force)
     with (
+        bounded_cache(),
         open_raster(fixed, "fixed image", page0) as a,
         open_raster(moving, "moving image", page1) as b,
     ):
-        if write != "resampled":
-            map_of(a.grid, write)
+        placing.check_mapped(a.grid, write)
+        choose_method(resampling, b)
+        # The page is the one to match on. Its whole stack is written, wherever that can be held.
+        alone = page1 is not None and out is not None and is_picture(out)
         if out is not None:
-            check_format(out, b, a.grid)
+            check_format(out, one_page(b) if alone else b.content, a.grid)
         found = _find(Source(a, band0, mask0), Source(b, band1, mask1), models, plan)
-    if found and out is not None:
-        found.apply(
-            moving,
-            out,
-            write=write,
-            resampling=resampling,
-            page=page1,
-            force=force,
-            progress=progress,
-        )
+        if found and out is not None:
+            whole = b if alone else replace(b, page=None)
+            write_image(out, found.output(whole, write, resampling, extent, resolution), progress)
     return found
 
 
-def _overviews(fixed: Source, moving: Source) -> Iterator[tuple[Cutout, Cutout, np.ndarray]]:
-    """Pairs to try, each with the affine map that it takes for granted."""
+def _overviews(fixed: Source, moving: Source) -> Iterator[tuple[Cutout, Cutout, np.ndarray | None]]:
+    """Pairs to try, each with the affine map that georeferencing gives, if it rests on that."""
     guess = georeferenced_guess(fixed.raster.grid, moving.raster.grid)
     if guess is not None:
         whole, theirs = corners(fixed.size), transform(np.linalg.inv(guess), corners(moving.size))
@@ -116,11 +120,11 @@ def _overviews(fixed: Source, moving: Source) -> Iterator[tuple[Cutout, Cutout, 
     first, second = parallel_map(lambda source: source.overview(OVERVIEW_AREA), (fixed, moving))
     assert first is not None
     assert second is not None
-    yield first, second, np.eye(3)
+    yield first, second, None
 
 
 def _find(fixed: Source, moving: Source, models: Sequence[str], plan: Plan) -> Registration:
-    for cut0, cut1, base in _overviews(fixed, moving):
+    for cut0, cut1, guess in _overviews(fixed, moving):
         first, second = parallel_map(prepare, (cut0.image, cut1.image))
         to_cuts = np.linalg.inv(cut0.to_raster), np.linalg.inv(cut1.to_raster)
         prior = plan.prior and plan.prior.transformed(*to_cuts)
@@ -135,15 +139,33 @@ def _find(fixed: Source, moving: Source, models: Sequence[str], plan: Plan) -> R
         matches = alignment.context.problem.undistorted(matches).transformed(
             cut0.to_raster, cut1.to_raster
         )
-        if np.linalg.cond(base[:2, :2]) < 1.01 and np.linalg.det(base) > 0:
-            # Only a claimed scale that is true may go without saying.
-            claimed = float(scales(base[:2, :2]) / np.median(scales(matches.affines)))
-            base = base if abs(claimed - 1) < 0.1 else np.eye(3)
+        base = _base(guess, matches, found)
         pixel, noise_sigma = (
             float(scales(cut1.to_raster[:2, :2])),
-            max(first.noise_sigma, second.noise_sigma),
+            alignment.context.noise_sigma,
         )
-        rough = Rough(matches, base, pixel, noise_sigma, negative=alignment.context.inverted)
+        won = zip(alignment.context.images, (first, second), strict=True)
+        clean = not any(used is not image and used is image.uncleaned() for used, image in won)
+        look = Look(noise_sigma, alignment.context.inverted, clean)
+        rough = Rough(matches, base, pixel, look)
         if found := fit_warp(found, fixed, moving, rough, models, plan.seed):
             break
     return found
+
+
+def _base(guess: np.ndarray | None, matches: Matches, found: Registration) -> Warp:
+    """What goes without saying, and a model only corrects: georeferencing, and a mirror's flip."""
+    size, seen = found.fixed.size, np.median(matches.affines, axis=0)
+    base = Warp("affine", np.eye(3), size)
+    if guess is not None:
+        plain = np.linalg.cond(guess[:2, :2]) < 1.01 and determinants(guess) > 0
+        # Only a claimed scale that is true is taken.
+        if not plain or abs(scales(guess[:2, :2]) / np.median(scales(matches.affines)) - 1) < 0.1:
+            theirs = transform(np.linalg.inv(guess), corners(found.moving.size))
+            low, high = np.clip([theirs.min(0), theirs.max(0)], 0, np.subtract(size, 1))
+            points = low + lattice((2, 2), 16) * (high - low)
+            base = curved(guess, size, points, same_ground(points, found.fixed, found.moving))
+    if determinants(left := np.linalg.solve(base.H[:2, :2], seen)) < 0:
+        flip = [-1, 1, 1] if left[0, 0] < left[1, 1] else [1, -1, 1]
+        return Warp("affine", base.H * flip, size)
+    return base

@@ -1,18 +1,16 @@
 """A raster's own values on another grid, a tile at a time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
 
 import cv2
 import numpy as np
-from rasterio.enums import ColorInterp, MaskFlags, Resampling
-from rasterio.windows import Window
 
-from tiepoint.core.threads import parallel_map, thread_count
-from tiepoint.io.tones import is_alpha
-from tiepoint.registration.raster import Raster
-from tiepoint.registration.warp import Warp
+from tiepoint.core.errors import InputError, check_choice
+from tiepoint.io.grid import TILE, Grid, Window
+from tiepoint.io.raster import CV_TYPES, Content, Raster
+from tiepoint.io.write import Output, Tile
 from tiepoint.registration.windows import window_around
 
 # OpenCV's flag for each method, and the pixels that its kernel reaches from the nearest one.
@@ -22,114 +20,147 @@ METHODS = {
     "cubic": (cv2.INTER_CUBIC, 2),
     "lanczos": (cv2.INTER_LANCZOS4, 4),
 }
-TILE = 512
 MAX_WINDOW = 6 * TILE  # samples a side, should a tile reach towards a homography's horizon
-_NATIVE = ("uint8", "uint16", "int16", "float32")
+MAX_KEPT_PIXELS = 2**24  # up to this size, a stack's pages share one table of where to sample
+
+# From an output's columns (W,) and rows (H,) to the (2, H, W) pixels of a raster that lie there.
+Places = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def check_resampling(resampling: str) -> str:
+    """`resampling`, if there is such a method."""
+    return check_choice("resampling", resampling, ("auto", *METHODS))
+
+
+def choose_method(resampling: str, raster: Raster, usual: str = "linear") -> str:
+    """One of METHODS: that asked for; or for auto, nearest under a palette and else the `usual`."""
+    labels = raster.content.palette is not None
+    if check_resampling(resampling) == "auto":
+        return "nearest" if labels else usual
+    if labels and resampling != "nearest":
+        raise InputError(
+            f"{raster.name} has a palette, so only nearest resampling keeps its colours"
+        )
+    return resampling
 
 
 @dataclass(frozen=True, eq=False)
-class Tile:
-    """(C, H, W) `values` for a `window` of the output, and (H, W) whether each is `valid`."""
+class Sampling:
+    """Where a tile's pixels come from: the raster's `window`, reduced by `factor`, at the (H, W)
+    float32 columns `xs` and rows `ys`, wherever they are `inside` the raster."""
 
     window: Window
-    values: np.ndarray
-    valid: np.ndarray
+    factor: int
+    xs: np.ndarray
+    ys: np.ndarray
+    inside: np.ndarray
 
 
-def tile_windows(size: tuple[int, int]) -> list[Window]:
-    """The windows that cover an image of (width, height), row by row."""
-    starts = product(range(0, size[1], TILE), range(0, size[0], TILE))
-    return [Window(x, y, min(TILE, size[0] - x), min(TILE, size[1] - y)) for y, x in starts]
-
-
-def copied_tiles(raster: Raster) -> Iterator[Tile]:
-    """The pixels as they are."""
-    for window in tile_windows(raster.grid.size):
-        with raster.reading() as dataset:
-            tile = Tile(
-                window, dataset.read(window=window), dataset.read_masks(1, window=window) > 0
-            )
-        yield tile
-
-
-def resampled_tiles(raster: Raster, warp: Warp, method: str) -> Iterator[Tile]:
-    """The raster on the fixed grid, in the order that reads it from top to bottom."""
-    windows = tile_windows(warp.size)
-    centres = np.array([(w.col_off + w.width / 2, w.row_off + w.height / 2) for w in windows])
-    windows = [windows[i] for i in np.argsort(warp(centres)[:, 1], kind="stable")]
-    batch = 4 * thread_count()
-    for start in range(0, len(windows), batch):
-        yield from parallel_map(
-            lambda w: _resample(raster, warp, method, w), windows[start : start + batch]
-        )
-
-
-def _resample(raster: Raster, warp: Warp, method: str, window: Window) -> Tile:
-    places = warp.on_grid(*(np.arange(*ends, dtype=float) for ends in window.toranges()[::-1]))
-    width, height = raster.grid.size
-    inside = (places[0] >= -0.5) & (places[0] < width - 0.5)
-    inside &= (places[1] >= -0.5) & (places[1] < height - 0.5)
-    with raster.reading() as dataset:
-        dtype, nodata = dataset.read(1, window=Window(0, 0, 0, 0)).dtype, dataset.nodata
-        fill = nodata if nodata is not None else np.nan if dtype.kind == "f" else 0
-        values = np.full((dataset.count, *inside.shape), fill, dtype)
+def plan_sampling(
+    places: Places, window: Window, size: tuple[int, int], method: str
+) -> Sampling | None:
+    """For a window of the output, from a raster of `size`; None if that does not reach there."""
+    columns, rows = (
+        window.x + np.arange(window.width * 1.0),
+        window.y + np.arange(window.height * 1.0),
+    )
+    there = places(columns, rows)
+    inside = (there[0] >= -0.5) & (there[0] < size[0] - 0.5)
+    inside &= (there[1] >= -0.5) & (there[1] < size[1] - 0.5)
     if not inside.any():
-        return Tile(window, values, inside)
-    seen = places.reshape(2, -1) if inside.all() else places[:, inside]
+        return None
+    seen = there.reshape(2, -1) if inside.all() else there[:, inside]
     box = np.array([seen.min(1), seen.max(1)])
     y, x = np.unravel_index(inside.argmax(), inside.shape)
-    slope = warp.slopes(np.array([[window.col_off + x, window.row_off + y]], float))[0]
+    around = places(columns[x] + np.array([0, 8.0]), rows[y] + np.array([0, 8.0]))
+    slope = np.nan_to_num(np.array([around[:, 0, 1], around[:, 1, 0]]) - around[:, 0, 0]) / 8
     # Where the output is coarser, pixels are averaged first, or detail would alias.
     step = max(np.linalg.svd(slope)[1].min() + 0.05, np.ptp(box, axis=0).max() / MAX_WINDOW + 1)
-    flag, reach = METHODS[method]
-    found = window_around(box, raster.grid.size, step, reach + 1)
+    found = window_around(box, size, step, METHODS[method][1] + 1)
     assert found is not None
-    bands, good = _read(raster, *found[:2], Resampling.average if reach else Resampling.nearest)
-    to_raster = found[2]
-    xs, ys = (
-        np.where(inside, (places[k] - to_raster[k, 2]) / to_raster[k, k], 0).astype(np.float32)
-        for k in (0, 1)
-    )
+    source, factor, to_raster = found
+    there = ((there - to_raster[:2, 2, None, None]) / factor).astype(np.float32)
+    xs, ys = there if inside.all() else np.where(inside, there, np.float32(0))
+    return Sampling(source, factor, xs, ys, inside)
+
+
+def empty_tile(content: Content, window: Window) -> Tile:
+    """A tile without data."""
+    values = np.empty((len(content.bands), window.height, window.width), content.dtype)
+    values[:] = content.fill[:, None, None]
+    return Tile(values, np.zeros(values.shape[1:], bool))
+
+
+def sample(raster: Raster, page: int, sampling: Sampling, method: str) -> Tile:
+    """The values of a page, interpolated by one of METHODS."""
+    flag, reach = METHODS[method]
+    xs, ys, inside = sampling.xs, sampling.ys, sampling.inside
+    bands, good = raster.read(sampling.window, page, None, sampling.factor, average=reach > 0)
 
     def nearest(array: np.ndarray) -> np.ndarray:
-        if array.dtype.name not in _NATIVE:
+        if array.dtype.name not in CV_TYPES:
             index = np.arange(array.size, dtype=np.float32).reshape(array.shape)
             return array.ravel()[nearest(index).astype(int)]
         return cv2.remap(array, xs, ys, cv2.INTER_NEAREST, borderMode=cv2.BORDER_REPLICATE)
 
-    valid = np.zeros_like(inside)
-    for band, usable, out in zip(bands, good, values, strict=True):
+    tile = empty_tile(raster.content, Window(0, 0, *inside.shape[::-1]))
+    for k, (band, described) in enumerate(zip(bands, raster.content.bands, strict=True)):
         result, there = _interpolate(band, xs, ys, flag) if reach else nearest(band), inside
         # Next to a hole, or where it would pass for one, a pixel takes the nearest true value.
-        doubtful = result == nodata if nodata is not None else np.zeros_like(inside)
-        if not usable.all():
-            there = inside & (nearest(usable.view(np.uint8)) > 0)
-            kernel = np.ones((2 * reach + 1,) * 2, np.uint8)
-            doubtful |= nearest(cv2.erode(usable.view(np.uint8), kernel)) == 0
+        doubtful = np.zeros_like(inside) if described.nodata is None else result == described.nodata
+        if good is not None and not good[k].all():
+            usable = good[k].view(np.uint8)
+            there = inside & (nearest(usable) > 0)
+            doubtful |= nearest(cv2.erode(usable, np.ones((2 * reach + 1,) * 2, np.uint8))) == 0
         if reach and doubtful.any():
             np.copyto(result, nearest(band), where=doubtful)
-        np.copyto(out, result, where=inside)
-        valid |= there
-    return Tile(window, values, valid)
+        np.copyto(tile.values[k], result, where=inside)
+        tile.valid[:] |= there
+    return tile
 
 
-def _read(
-    raster: Raster, window: Window, shape: tuple[int, int], mixing: Resampling
-) -> tuple[np.ndarray, np.ndarray]:
-    """(C, H, W) values, and whether each is data."""
-    with raster.reading() as dataset:
-        bands = dataset.read(window=window, out_shape=shape, resampling=mixing)
-        flags, roles = dataset.mask_flag_enums[0], dataset.colorinterp
-        good = np.isfinite(bands)
-        if MaskFlags.all_valid not in flags and MaskFlags.alpha not in flags:
-            good &= dataset.read_masks(window=window, out_shape=shape) > 0
-    if ColorInterp.alpha in roles and is_alpha(alpha := bands[roles.index(ColorInterp.alpha)]):
-        good &= alpha > 0
-    return bands, good
+def one_page(raster: Raster) -> Content:
+    """The content of a single page of a raster."""
+    content = raster.content
+    return content if content.pages == 1 else replace(content, axes="", shape=(), metadata={})
+
+
+def resampled(raster: Raster, grid: Grid, places: Places, method: str) -> Output:
+    """A raster on another grid: the page that was asked for, or else all."""
+    content = raster.content if raster.page is None else one_page(raster)
+
+    def plan(window: Window) -> Sampling | None:
+        return plan_sampling(places, window, raster.size, method)
+
+    shared = content.pages > 1 and grid.size[0] * grid.size[1] <= MAX_KEPT_PIXELS
+    planned = cache(plan) if shared else plan
+
+    def render(page: int, window: Window) -> Tile:
+        if sampling := planned(window):
+            return sample(raster, raster.page or page, sampling, method)
+        return empty_tile(content, window)
+
+    def order(windows: list[Window]) -> list[Window]:
+        centres = (np.array([[w.x + w.width / 2], [w.y + w.height / 2]]) for w in windows)
+        rows = [places(*centre)[1, 0, 0] for centre in centres]
+        return [windows[i] for i in np.argsort(rows, kind="stable")]
+
+    return Output(grid, content, render, order, labels=method == "nearest")
+
+
+def relabelled(raster: Raster, grid: Grid, labels: bool) -> Output:
+    """A raster's pixels as they are, under other georeferencing."""
+
+    def render(page: int, window: Window) -> Tile:
+        values, good = raster.read(window, raster.page or page)
+        return Tile(values, np.ones(values.shape[1:], bool) if good is None else good.any(0))
+
+    content = raster.content if raster.page is None else one_page(raster)
+    return Output(grid, content, render, labels=labels, resampled=False)
 
 
 def _interpolate(band: np.ndarray, xs: np.ndarray, ys: np.ndarray, flag: int) -> np.ndarray:
-    if band.dtype.name in _NATIVE:
+    if band.dtype.name in CV_TYPES:
         return cv2.remap(band, xs, ys, flag, borderMode=cv2.BORDER_REPLICATE)
     if band.dtype.kind == "c":
         real, imaginary = (

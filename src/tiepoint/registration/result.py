@@ -1,29 +1,28 @@
 """What `register` returns: a warp that can be judged, saved and applied."""
 
 import json
-import os
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
-from rasterio.enums import ColorInterp
 
 from tiepoint.core.archive import read_archive, write_archive
 from tiepoint.core.atomic import atomic_path, check_target
-from tiepoint.core.errors import InputError, check_choice
-from tiepoint.core.transforms import TO_CORNER, transform
-from tiepoint.registration.grid import Grid
-from tiepoint.registration.raster import Raster, open_raster
-from tiepoint.registration.resample import METHODS, copied_tiles, resampled_tiles
+from tiepoint.core.errors import InputError
+from tiepoint.core.image import ImageLike
+from tiepoint.core.options import FilePath
+from tiepoint.core.transforms import determinants
+from tiepoint.io.gdal import bounded_cache
+from tiepoint.io.grid import Grid
+from tiepoint.io.images import open_raster
+from tiepoint.io.raster import Raster
+from tiepoint.io.write import SUFFIXES, Output, Progress, write_image
+from tiepoint.registration import placing
+from tiepoint.registration.grid import metres_between, on_map
+from tiepoint.registration.resample import choose_method, relabelled, resampled
 from tiepoint.registration.warp import Warp
-from tiepoint.registration.write import SUFFIXES, assemble, check_format, write_tiles
 
-FORMAT_VERSION = 1
-OUTPUTS = ("resampled", "geotransform", "gcps")
-GCP_CELLS = 12  # a side
-
-Progress = Callable[[float], None]
+FORMAT_VERSION = 2
 
 
 def _none() -> np.ndarray:
@@ -61,13 +60,29 @@ class Registration:
 
     @property
     def model(self) -> str | None:
-        """translation, similarity, affine, homography or local."""
+        """translation, rigid, similarity, affine, homography, local or dense."""
         return self.warp.model if self.warp else None
 
     @property
     def H(self) -> np.ndarray | None:
-        """(3, 3), with x_moving ~ H x_fixed. None for a local warp, which no matrix describes."""
-        return self.warp.H if self.warp and self.warp.field is None else None
+        """(3, 3), with x_moving ~ H x_fixed. None for a warp that no matrix describes."""
+        return self.warp.H if self.warp and not self.warp.fields else None
+
+    @property
+    def mirrored(self) -> bool:
+        """Whether the warp turns the moving image's pixels over."""
+        return bool(self.warp and determinants(self.warp.slopes(self.points0[:1]))[0] < 0)
+
+    @property
+    def shift_m(self) -> np.ndarray | None:
+        """(east, north) metres to add to the moving image's georeferencing, at the middle of the
+        tie points; None unless both images have a place on the Earth."""
+        crs = self.fixed.crs or self.moving.crs
+        if not (self.warp and crs and all(g.crs or g.rpcs for g in (self.fixed, self.moving))):
+            return None
+        middle = self.points0.mean(0, keepdims=True)
+        ends = on_map(self.moving, self.warp(middle), crs)[0], on_map(self.fixed, middle, crs)[0]
+        return metres_between(*ends, crs) if np.isfinite(ends).all() else None
 
     @property
     def rmse_px(self) -> float | None:
@@ -86,12 +101,12 @@ class Registration:
 
     def to_json(self) -> str:
         """The verdict, the matrix, the quality and the tie points."""
-        names = "ok reason confidence model H rmse_px rmse_map coverage rejected"
+        names = "ok reason confidence model H mirrored shift_m rmse_px rmse_map coverage rejected"
         values = {name: getattr(self, name) for name in names.split()}
         values |= {name: getattr(self, name) for name in ("points0", "points1", "residuals")}
         return json.dumps(values | {"map_units": self.fixed.units}, default=np.ndarray.tolist)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: FilePath) -> None:
         """Write everything to a .npz file, atomically."""
         check_target(path, (".npz",))
         values = asdict(self)
@@ -100,107 +115,103 @@ class Registration:
             write_archive(file, "registration", FORMAT_VERSION, values)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: FilePath) -> Self:
         """Read a file written by `save`."""
         with read_archive(path, "registration", FORMAT_VERSION) as values:
             for side in ("fixed", "moving"):
                 values[side] = Grid(**{key: _tuples(value) for key, value in values[side].items()})
-            parts = (_tuples(values[f"warp_{part.name}"]) for part in fields(Warp))
+            parts = (_tuples(values.get(f"warp_{part.name}")) for part in fields(Warp))
             values["warp"] = Warp(*parts) if values["ok"] else None
-            return cls(**{part.name: values[part.name] for part in fields(cls)})
+            return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
 
     def resample(
-        self, image: Any, *, resampling: str = "auto", page: int | None = None
+        self,
+        image: ImageLike,
+        *,
+        resampling: str = "auto",
+        page: int | None = None,
+        extent: str = "fixed",
+        resolution: str = "fixed",
+        inverse: bool = False,
     ) -> np.ma.MaskedArray:
         """An image of the moving image's size on the fixed grid, (H, W) or (H, W, C), in its dtype.
 
-        What the image does not cover, or has no data for, is masked.
+        A stack gives its first page, or `page`. What the image does not cover, or has no data for,
+        is masked. The other options are as in `apply`.
         """
-        with open_raster(image, "moving image", page) as raster:
-            warp = self._warp_for(raster)
-            is_array = isinstance(image, np.ndarray)
-            method = _method("nearest" if is_array and image.dtype == bool else resampling, raster)
-            values, valid = assemble(resampled_tiles(raster, warp, method), warp.size)
-        if is_array:
-            values = values.astype(image.dtype, copy=False)
-        result: np.ma.MaskedArray = np.ma.array(
-            values, mask=np.repeat(~valid[..., None], values.shape[2], 2)
-        )
-        return result[..., 0] if (image.ndim == 2 if is_array else values.shape[2] == 1) else result
+        kind = image.dtype if isinstance(image, np.ndarray) else None
+        with bounded_cache(), open_raster(image, "moving image", page) as raster:
+            resampling = "nearest" if kind == np.dtype(bool) else resampling
+            output = self.output(raster, "resampled", resampling, extent, resolution, inverse)
+            values, valid = output.assembled(0)
+        mask = np.repeat(~valid[..., None], values.shape[2], 2)
+        result: np.ma.MaskedArray = np.ma.array(values, kind, mask=mask)
+        flat = image.ndim == 2 if isinstance(image, np.ndarray) else values.shape[2] == 1
+        return result[..., 0] if flat else result
 
     def apply(
         self,
-        image: Any,
-        out: str | os.PathLike[str],
+        image: ImageLike,
+        out: FilePath,
         *,
         write: str = "resampled",
         resampling: str = "auto",
         page: int | None = None,
+        extent: str = "fixed",
+        resolution: str = "fixed",
+        inverse: bool = False,
         force: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        """Write an image of the moving image's size to `out`. Options are as in `register`."""
-        check_choice("write", write, OUTPUTS)
-        check_target(out, SUFFIXES, [image], force)
-        with open_raster(image, "moving image", page) as raster:
-            warp, method = self._warp_for(raster), _method(resampling, raster)
-            if write == "resampled":
-                grid, tiles = self.fixed, resampled_tiles(raster, warp, method)
-            else:
-                grid, tiles = self._corrected(write, warp), copied_tiles(raster)
-            check_format(out, raster, grid)
-            write_tiles(out, tiles, raster, grid, progress or (lambda _: None))
+        """Write an image of the moving image's size to `out`: all its pages, or the one `page`.
 
-    def _warp_for(self, raster: Raster) -> Warp:
+        With `inverse`, an image of the fixed image's size goes onto the moving grid. The other
+        options are as in `register`.
+        """
+        check_target(out, SUFFIXES, [image], force)
+        with bounded_cache(), open_raster(image, "moving image", page) as raster:
+            output = self.output(raster, write, resampling, extent, resolution, inverse)
+            write_image(out, output, progress)
+
+    def canvas(self, extent: str = "fixed", resolution: str = "fixed") -> np.ndarray:
+        """The 3×3 map to fixed pixels from those of an output with these options."""
+        return placing.canvas(self._warp(), self.moving, self.points0, extent, resolution)[1]
+
+    def _warp(self) -> Warp:
         if self.warp is None:
             raise InputError(f"there is no transform to apply: {self.reason}")
-        if raster.grid.size != self.moving.size:
-            sizes = ["{}×{}".format(*grid.size) for grid in (raster.grid, self.moving)]
-            raise InputError(f"{raster.name} is {sizes[0]} pixels; the transform is for {sizes[1]}")
         return self.warp
 
-    def _corrected(self, write: str, warp: Warp) -> Grid:
-        """The moving image's own pixels, placed on the fixed image's map."""
-        to_map, grid = map_of(self.fixed, write), Grid(self.moving.size, self.fixed.crs)
-        if write == "geotransform":
-            if warp.model in ("homography", "local"):
-                raise InputError(f"a geotransform cannot hold the model {warp.model}: write gcps")
-            return replace(
-                grid, geotransform=tuple((to_map @ np.linalg.inv(TO_CORNER @ warp.H))[:2].flat)
-            )
-        cells = np.floor(
-            GCP_CELLS * (self.points0 - self.points0.min(0)) / (np.ptp(self.points0, axis=0) + 1)
+    def output(
+        self,
+        raster: Raster,
+        write: str,
+        resampling: str,
+        extent: str,
+        resolution: str,
+        inverse: bool = False,
+    ) -> Output:
+        """An open raster as `apply` writes it."""
+        warp, method = self._warp(), choose_method(resampling, raster)
+        placing.check_options(write, extent, resolution, inverse)
+        if raster.size != (expected := (self.fixed if inverse else self.moving).size):
+            sizes = ["{}×{}".format(*size) for size in (raster.size, expected)]
+            raise InputError(f"{raster.name} is {sizes[0]} pixels; the transform is for {sizes[1]}")
+        if write != "resampled":
+            place = placing.by_geotransform if write == "geotransform" else placing.by_gcps
+            grid = place(warp, self.fixed, self.moving, self.points0)
+            grid = replace(grid, rpcs=raster.grid.rpcs, pixel_size=raster.grid.pixel_size)
+            return relabelled(raster, grid, labels=method == "nearest")
+        slope = np.median(warp.slopes(self.points0), axis=0)
+        if inverse:
+            grid = placing.calibrated(self.moving, raster.grid, np.linalg.inv(slope))
+            return resampled(raster, grid, warp.inverse_on_grid, method)
+        size, to_fixed = placing.canvas(warp, self.moving, self.points0, extent, resolution)
+        grid = placing.calibrated(self.fixed, raster.grid, slope).regridded(size, to_fixed)
+        (step, _, left), (_, _, top), _ = to_fixed
+        return resampled(
+            raster, grid, lambda xs, ys: warp.on_grid(step * xs + left, step * ys + top), method
         )
-        points = self.points0[np.unique(cells @ [1, 1j], return_index=True)[1]]
-        # On the fitted warp, which has averaged out the noise of single points.
-        pixels = transform(TO_CORNER, warp(points))[:, ::-1]
-        rows = np.column_stack([pixels, transform(to_map, points), np.zeros(len(points))])
-        return replace(grid, gcps=_tuples(rows.tolist()))
-
-
-def map_of(fixed: Grid, write: str) -> np.ndarray:
-    """From fixed pixels to the map, which the output `write` cannot do without."""
-    if not fixed.geotransform or fixed.to_map is None:
-        raise InputError(f"cannot write {write}: the fixed image has no geotransform")
-    return fixed.to_map
-
-
-def check_resampling(resampling: str) -> str:
-    """`resampling`, if there is such a method."""
-    return check_choice("resampling", resampling, ("auto", *METHODS))
-
-
-def _method(resampling: str, raster: Raster) -> str:
-    labels = raster.dataset.colorinterp[0] == ColorInterp.palette
-    if labels and check_resampling(resampling) not in ("auto", "nearest"):
-        raise InputError(
-            f"{raster.name} has a palette, so only nearest resampling keeps its colours"
-        )
-    return (
-        ("nearest" if labels else "linear")
-        if check_resampling(resampling) == "auto"
-        else resampling
-    )
 
 
 def _tuples(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Tie points at full resolution: a lattice of patches, aligned in tiles spread over the overlap."""
 
+from dataclasses import dataclass
 from itertools import product
 
 import cv2
@@ -38,9 +39,19 @@ def overlap_points(warp: Warp, moving_size: tuple[int, int], seen: np.ndarray) -
     return inside if len(inside) else seen
 
 
-def patch_radius(noise_sigma: float) -> int:
-    """In samples, under noise of this 0-1 deviation."""
-    return round(min(RADIUS + GROWTH * noise_sigma, MAX_RADIUS))
+@dataclass(frozen=True)
+class Look:
+    """How two images matched: under noise of this 0-1 deviation, with the fixed one's contrast
+    reversed if `negative`, and with impulses and stripes removed if `clean`."""
+
+    noise_sigma: float
+    negative: bool = False
+    clean: bool = True
+
+    @property
+    def radius(self) -> int:
+        """Of a patch, in samples."""
+        return round(min(RADIUS + GROWTH * self.noise_sigma, MAX_RADIUS))
 
 
 def tile_matches(
@@ -49,12 +60,11 @@ def tile_matches(
     warp: Warp,
     overlap: np.ndarray,
     doubt: float,
-    negative: bool,
-    radius: int,
+    look: Look,
 ) -> Matches:
     """Aligned matches near where `warp` puts them, which is good to `doubt` moving pixels.
 
-    `overlap` is from `overlap_points`. `negative` reverses the fixed image's contrast.
+    `overlap` is from `overlap_points`.
     """
     zoom = float(np.median(scales(warp.slopes(overlap))))
     step = max(1, 1 / zoom)  # fixed pixels per sample of the coarser image
@@ -68,7 +78,7 @@ def tile_matches(
     starts = product(
         *(np.linspace(0, room, count) for room, count in zip(span - side, counts, strict=True))
     )
-    margin = radius + 4 + 4 * doubt / max(1, zoom)
+    margin = look.radius + 4 + 4 * doubt / max(1, zoom)
 
     def align(start: np.ndarray) -> Matches:
         points = np.rint(start + offsets)  # on whole pixels, the template needs no interpolation
@@ -83,22 +93,21 @@ def tile_matches(
         guesses = Matches(
             points, there, np.ones(count), warp.slopes(points), covariances, np.zeros(count)
         )
-        return _refined(guesses, first, second, negative, radius)
+        return _refined(guesses, first, second, look)
 
     tiles = sorted((low + start for start in starts), key=lambda start: start[1])
     return Matches.join(parallel_map(align, tiles))
 
 
-def _refined(
-    guesses: Matches, first: Cutout, second: Cutout, negative: bool, radius: int
-) -> Matches:
-    a, b = prepare(first.image), prepare(second.image)
+def _refined(guesses: Matches, first: Cutout, second: Cutout, look: Look) -> Matches:
+    a, b = prepare(first.image, look.clean), prepare(second.image, look.clean)
+    radius = look.radius
     local = guesses.transformed(np.linalg.inv(first.to_raster), np.linalg.inv(second.to_raster))
     zoom = float(np.median(scales(local.affines)))
     clear = _clear(a, local.points0, radius * max(1, 1 / zoom)) & _clear(
         b, local.points1, radius * max(1, zoom)
     )
-    levels = (a.negative() if negative else a).levels, b.levels
+    levels = (a.negative() if look.negative else a).levels, b.levels
     found = refine(local[clear], *levels, max(a.noise_sigma, b.noise_sigma), radius, RIGIDITY)
     return found[found.correlations > 0].transformed(first.to_raster, second.to_raster)
 

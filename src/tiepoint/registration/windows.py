@@ -1,28 +1,26 @@
 """Parts of a raster, at any scale, as images to match."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import cv2
 import numpy as np
-from rasterio.windows import Window
 
-from tiepoint.core.image import Image
+from tiepoint.core.image import Image, ImageLike
 from tiepoint.core.transforms import affine, corners
 from tiepoint.core.view import build_pyramid, render
-from tiepoint.io.decoded import both_valid, check_number
+from tiepoint.io.decoded import both_valid
+from tiepoint.io.grid import Window
 from tiepoint.io.images import read_mask, to_image
-from tiepoint.io.rasters import read_bands
-from tiepoint.registration.raster import Raster
+from tiepoint.io.raster import Raster, reduced
 
 
 def window_around(
     points: np.ndarray, size: tuple[int, int], step: float, margin: float = 0
-) -> tuple[Window, tuple[int, int], np.ndarray] | None:
+) -> tuple[Window, int, np.ndarray] | None:
     """The window that holds (N, 2) `points`, to be read at about one sample per `step` pixels.
 
-    Returns it, the (rows, columns) to read, and the 3×3 map from those to the raster's pixels; or
-    None if it is off the raster. A sample is a whole number of pixels wherever the raster allows.
+    Returns it, the whole number of pixels a side of a sample, and the 3×3 map from samples to the
+    raster's pixels; or None if it is off the raster. `margin` is in samples.
     """
     factor = max(1, int(step))
     low = np.floor((points.min(0) + 0.5) / factor - margin) * factor
@@ -30,10 +28,8 @@ def window_around(
     low, high = (np.clip(end, 0, size).astype(int) for end in (low, high))
     if (high <= low).any():
         return None
-    columns, rows = counts = -(-(high - low) // factor)
-    steps = (high - low) / counts
-    to_raster = affine(np.diag(steps), low + (steps - 1) / 2)
-    return Window(*low.tolist(), *(high - low).tolist()), (int(rows), int(columns)), to_raster
+    to_raster = affine(factor * np.eye(2), low + (factor - 1) / 2)
+    return Window(*low.tolist(), *(high - low).tolist()), factor, to_raster
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,27 +52,23 @@ class Cutout:
 
 
 class Source:
-    """A raster with the band to match on, and the user's mask."""
+    """A raster with the band to match on, the user's mask, and the index of a stack's `plane`."""
 
-    def __init__(self, raster: Raster, band: int | None, mask: Any) -> None:
-        if band is not None:
-            check_number("band", band, raster.dataset.count)
-        self.raster, self.band, self.size = raster, band, raster.grid.size
+    def __init__(
+        self, raster: Raster, band: int | None, mask: ImageLike | None, plane: int | None = None
+    ) -> None:
+        raster.selection(band)  # checks the band
+        self.raster, self.band, self.plane, self.size = raster, band, plane, raster.size
         self.keep = None if mask is None else read_mask(mask, *self.size)
 
     def cut(self, points: np.ndarray, step: float, margin: float = 0) -> Cutout | None:
         """The `window_around` (N, 2) `points`, stretched to 8 bits."""
         if (found := window_around(points, self.size, step, margin)) is None:
             return None
-        window, shape, to_raster = found
-        with self.raster.reading() as dataset:
-            decoded = read_bands(dataset, self.band, window, shape)
+        window, factor, to_raster = found
+        decoded = self.raster.samples(self.band, window, factor, self.plane)
         if self.keep is not None:
-            kept = cv2.resize(
-                self.keep[window.toslices()] * np.uint8(255),
-                shape[::-1],
-                interpolation=cv2.INTER_AREA,
-            )
+            kept = reduced(self.keep[window.slices] * np.uint8(255), None, factor, True)[0]
             decoded = replace(decoded, valid=both_valid(decoded.valid, kept == 255))
         return Cutout(to_image(decoded), to_raster)
 

@@ -82,7 +82,7 @@ def registration_page(
     found: "Registration", sources: Sequence[tuple[Path, int | None, int | None]]
 ) -> Page:
     """What the page shows of a registration. `sources` are the two images' path, band and page."""
-    from tiepoint.registration.raster import open_raster
+    from tiepoint.io.images import open_raster
     from tiepoint.registration.windows import Source
 
     shown = []

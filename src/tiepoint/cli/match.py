@@ -1,5 +1,6 @@
 """`tiepoint match`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Unpack
 
@@ -28,6 +29,9 @@ def match(
     band1: Annotated[int | None, second("N")] = None,
     page0: Annotated[int | None, option("N", "The page or frame of A to use, from 1.")] = None,
     page1: Annotated[int | None, second("N")] = None,
+    dense: Annotated[
+        bool, typer.Option("--dense", help="Match every pixel; --cloud is then dense too.")
+    ] = False,
     json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
     out: Annotated[
         Path | None, typer.Option("--out", "-o", metavar="FILE", help="Write a .npz or .csv file.")
@@ -35,11 +39,15 @@ def match(
     plot: Annotated[Path | None, option("FILE", "Write a picture of the matches.")] = None,
     report: Annotated[Path | None, option("FILE", "Write an HTML page to look at.")] = None,
     cloud: Annotated[Path | None, option("FILE", "Write the points in 3D to a .ply file.")] = None,
+    flow: Annotated[Path | None, option("FILE", "Write every pixel's flow to a .flo file.")] = None,
+    depth: Annotated[
+        Path | None, option("FILE", "Write every pixel's depth to a .tif file.")
+    ] = None,
     **options: Unpack[Options],
 ) -> None:
     """Find tie points between two images, and their geometry."""
     import tiepoint
-    from tiepoint.cli.notice import compile_notice
+    from tiepoint.cli.notice import compile_notice, progress_bars
     from tiepoint.core import result as results
     from tiepoint.core.atomic import check_target
     from tiepoint.io import clouds
@@ -54,10 +62,12 @@ def match(
         (plot, plots.SUFFIXES),
         (report, reports.SUFFIXES),
         (cloud, clouds.SUFFIXES),
+        (flow, results.FLOW_SUFFIXES),
+        (depth, results.DEPTH_SUFFIXES),
     ):
         if path is not None:
             check_target(path, suffixes, inputs)
-    with compile_notice():
+    with compile_notice(), progress_bars() as show:
         from tiepoint.pipeline.match import prepare_pair
 
         a, b = prepare_pair((image0, mask0, band0, page0), (image1, mask1, band1, page1))
@@ -67,10 +77,14 @@ def match(
             model=model,
             camera0=camera0,
             camera1=camera1,
+            dense=dense or bool(flow or depth),
+            progress=partial(show, "dense matching"),
             **options,
         )
     if out:
         result.save(out)
+    if flow and result.ok:
+        result.save(flow)
     if plot:
         plots.save_plot(result, a.image, b.image, plot)
     if report:
@@ -78,6 +92,8 @@ def match(
             report, reports.match_page(result, a.image, b.image, (image0.name, image1.name))
         )
     print(result.to_json() if json else summarize(result))
+    if depth and result.ok:
+        result.save(depth)
     if cloud and result.ok:
         clouds.write_cloud(cloud, result, a.image)
     raise typer.Exit(0 if result.ok else 1)

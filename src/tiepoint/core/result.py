@@ -2,18 +2,23 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
 from tiepoint.core.archive import read_archive, write_archive
 from tiepoint.core.atomic import atomic_path, check_target
+from tiepoint.core.camera import Camera
 from tiepoint.core.depth import Depth
+from tiepoint.core.errors import InputError
 from tiepoint.core.image import Noise
 
 FORMAT_VERSION = 1
 SUFFIXES = (".npz", ".csv")
+FLOW_SUFFIXES, DEPTH_SUFFIXES = (".flo",), (".tif", ".tiff")
+_PER_PIXEL = ("flow", "certainty", "depth_map")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +51,14 @@ class Result:
     size0, size1: (width, height) of the upright images.
     members: the names of an ensemble's members; empty without one.
     depth: the tie points in 3D, wherever there is an F.
+    mirrored: one image is the other's mirror image. H then has a negative determinant, and there
+        is no pose.
+
+    A match with `dense=True` also has these, as float32 for each pixel of image 0:
+    flow (H, W, 2): pixel p lies at p + flow[p] in image 1. Always finite.
+    certainty (H, W): the chance that the pixel is seen in image 1, and its flow right within 1 px.
+    depth_map (H, W): along camera 0's axis, in the units of `depth`; NaN where unsure. None
+        without a `depth`. `lens0` is the camera that turns its pixels into rays, if one was given.
     """
 
     ok: bool
@@ -65,6 +78,11 @@ class Result:
     t: np.ndarray | None = None
     members: tuple[str, ...] = ()
     depth: Depth | None = None
+    mirrored: bool = False
+    flow: np.ndarray | None = None
+    certainty: np.ndarray | None = None
+    depth_map: np.ndarray | None = None
+    lens0: Camera | None = None
 
     @property
     def points0(self) -> np.ndarray:
@@ -101,26 +119,42 @@ class Result:
             "scores": self.scores,
             "found_by": self.found_by,
         }
-        return asdict(self) | inliers
+        sparse = asdict(replace(self, flow=None, certainty=None, depth_map=None))
+        return {key: value for key, value in sparse.items() if key not in _PER_PIXEL} | inliers
 
     def to_json(self) -> str:
-        """Every field under its own name, with arrays as lists and NaN as null."""
+        """Every field but those per pixel, under its name, with arrays as lists and NaN as null."""
         return json.dumps(self._values(), default=_listed, allow_nan=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write everything to a .npz file, or the tie points to a .csv file, atomically."""
-        suffix = check_target(path, SUFFIXES)
+        """Write a file atomically. Its suffix says what goes in it.
+
+        .npz: everything. .csv: the tie points. .flo: the flow, in Middlebury's format. .tif: the
+        depth map, as float32.
+        """
+        suffix = check_target(path, SUFFIXES + FLOW_SUFFIXES + DEPTH_SUFFIXES)
+        if suffix not in SUFFIXES and self.flow is None:
+            why = "match with dense=True" if self.ok else self.reason
+            raise InputError(f"cannot write {path}: the result has no flow ({why})")
+        if suffix in DEPTH_SUFFIXES and self.depth_map is None:
+            raise InputError(f"cannot write {path}: the pair gives no depth ({self.reason})")
         with atomic_path(path) as partial, partial.open("wb") as file:
             if suffix == ".csv":
                 rows = np.column_stack([self.points0, self.points1, self.scores])
                 np.savetxt(file, rows, "%.4f", ",", header="x0,y0,x1,y1,score", comments="")
-                return
-            values = self._values()
-            for part in ("candidates", "depth"):
-                values |= {
-                    f"{part}_{key}": value for key, value in (values.pop(part) or {}).items()
-                }
-            write_archive(file, "match", FORMAT_VERSION, values)
+            elif suffix in FLOW_SUFFIXES:
+                file.write(b"PIEH" + np.array(self.size0, "<i4").tobytes())
+                file.write(np.ascontiguousarray(self.flow, "<f4").data)
+            elif suffix in DEPTH_SUFFIXES:
+                PIL.Image.fromarray(np.asarray(self.depth_map)).save(file, "TIFF")
+            else:
+                values = self._values()
+                for part in ("candidates", "depth"):
+                    own = values.pop(part) or {}
+                    values |= {f"{part}_{key}": value for key, value in own.items()}
+                values |= {name: getattr(self, name) for name in _PER_PIXEL}
+                # A flow hardly compresses, and trying takes longer than finding it.
+                write_archive(file, "match", FORMAT_VERSION, values, compress=self.flow is None)
 
 
 def _listed(values: np.ndarray) -> Any:
@@ -131,14 +165,13 @@ def load(path: str | os.PathLike[str]) -> Result:
     """Read a .npz file written by `Result.save`."""
     with read_archive(path, "match", FORMAT_VERSION) as values:
         for part, record in (("candidates", Candidates), ("depth", Depth)):
-            own = {
-                key.removeprefix(f"{part}_"): value
-                for key, value in values.items()
-                if key.startswith(f"{part}_")
-            }
+            names = (field.name for field in fields(record))
+            own = {name: values[key] for name in names if (key := f"{part}_{name}") in values}
             values[part] = record(**own) if own or part == "candidates" else None
         values["members"] = tuple(values.get("members", ()))
         for side in "01":
             values[f"size{side}"] = tuple(values[f"size{side}"])
             values[f"noise{side}"] = Noise(**values[f"noise{side}"])
-        return Result(**{field.name: values[field.name] for field in fields(Result)})
+        values["lens0"] = Camera(**values["lens0"]) if values.get("lens0") else None
+        stored = (f.name for f in fields(Result) if f.name in values or f.default is MISSING)
+        return Result(**{name: values[name] for name in stored})

@@ -1,5 +1,6 @@
 """The public calls on one pair."""
 
+from collections.abc import Callable
 from typing import Unpack
 
 from tiepoint.core.errors import InputError, check_choice
@@ -7,6 +8,7 @@ from tiepoint.core.image import CameraLike, ImageLike
 from tiepoint.core.options import FilePath, Options, SearchOptions, takes_options
 from tiepoint.core.result import Result
 from tiepoint.core.threads import parallel_map
+from tiepoint.dense.field import check_size
 from tiepoint.geometry.estimate import MODELS
 from tiepoint.io.cameras import read_camera
 from tiepoint.io.clouds import write_cloud
@@ -14,6 +16,7 @@ from tiepoint.io.images import read_image, with_mask
 from tiepoint.matchers.methods import net
 from tiepoint.pipeline.conclude import conclude
 from tiepoint.pipeline.densify import densify
+from tiepoint.pipeline.flow import with_flow
 from tiepoint.pipeline.plan import plan_search
 from tiepoint.pipeline.prepare import Prepared, prepare
 from tiepoint.pipeline.views import first_view
@@ -33,6 +36,8 @@ def match(
     band1: int | None = None,
     page0: int | None = None,
     page1: int | None = None,
+    dense: bool = False,
+    progress: Callable[[float], None] | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """Find tie points between two images, and the geometry that relates them.
@@ -45,6 +50,8 @@ def match(
         camera0, camera1: A `Camera`, a 3×3 matrix, a file, "fx,fy,cx,cy[,distortion]" or "exif".
         mask0, mask1: Images of the upright size; zero means "ignore".
         band0, band1, page0, page1: The one band, and the page or frame, to use, counted from 1.
+        dense: Also find a `flow` and a `certainty` for every pixel, and with a pose a `depth_map`.
+        progress: Called with the share of the dense matching that is done.
         preset: fast, default or best: how long to go on trying.
         method: In place of the preset's matchers: a name that `tiepoint methods` lists, a file of
             matches or a callable; or several, joined by "+" or in a list. A callable takes two
@@ -72,6 +79,8 @@ def match(
     plan = plan_search(**options)
 
     first, second = prepare_pair((image0, mask0, band0, page0), (image1, mask1, band1, page1))
+    for image in (first, second) if dense else ():
+        check_size(image.size)
     cameras = []
     for side, (given, image) in enumerate(((camera0, first), (camera1, second))):
         given = "exif" if given is None and model == "essential" else given
@@ -81,7 +90,8 @@ def match(
             raise InputError(f"camera{side}: {error}") from error
 
     alignment = plan.search(first, second, model, cameras[0], cameras[1])
-    return conclude(densify(alignment, plan.options["max_points"]))
+    result = conclude(densify(alignment, plan.options["max_points"]))
+    return with_flow(result, alignment, progress) if dense and result.ok else result
 
 
 @takes_options
@@ -106,7 +116,10 @@ def extract(
 
 
 def save_cloud(path: FilePath, result: Result, image0: ImageLike | Prepared) -> None:
-    """Write a result's `depth` to a .ply file, in the colours of `image0`, the pair's first."""
+    """Write a result's `depth_map`, or else its `depth`, to a .ply file.
+
+    The points take the colours of `image0`, the pair's first.
+    """
     write_cloud(path, result, image0.image if isinstance(image0, Prepared) else read_image(image0))
 
 

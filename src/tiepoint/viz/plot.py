@@ -11,6 +11,7 @@ from tiepoint.core.image import Image
 from tiepoint.core.result import Result
 from tiepoint.core.transforms import affine
 from tiepoint.core.view import View
+from tiepoint.viz.fields import dense_pictures
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 PANEL_PX = 900
@@ -29,7 +30,10 @@ def _panel(image: Image) -> View:
 
 
 def draw(result: Result, image0: Image, image1: Image) -> np.ndarray:
-    """Both images side by side, RGB uint8. A tie point has one colour in both; some get lines."""
+    """Both images side by side, RGB uint8. A tie point has one colour in both; some get lines.
+
+    A dense result has a second row: the warped image, the certainty and the depth.
+    """
     panels = _panel(image0), _panel(image1)
     offsets = [(0, CAPTION_PX), (panels[0].size[0] + GAP_PX, CAPTION_PX)]
     width = max(offsets[1][0] + panels[1].size[0], 640)
@@ -53,8 +57,27 @@ def draw(result: Result, image0: Image, image1: Image) -> np.ndarray:
     caption = (
         f"{len(hues)} tie points, {result.model}" if result.ok else f"No match: {result.reason}"
     )
-    cv2.putText(canvas, caption, (8, 23), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (240,) * 3, 1, cv2.LINE_AA)
-    return canvas
+    _caption(canvas, caption, 0)
+    if result.flow is None:
+        return canvas
+    return np.vstack([canvas, _dense_row(result, image1, width)])
+
+
+def _caption(canvas: np.ndarray, text: str, x: int) -> None:
+    cv2.putText(
+        canvas, text, (x + 8, 23), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (240,) * 3, 1, cv2.LINE_AA
+    )
+
+
+def _dense_row(result: Result, image1: Image, width: int) -> np.ndarray:
+    pitch = (width + GAP_PX) // (2 if result.depth_map is None else 3)
+    scale = min((pitch - GAP_PX) / result.size0[0], PANEL_PX / result.size0[1])
+    across, down = (max(round(side * scale), 1) for side in result.size0)
+    row = np.full((CAPTION_PX + down, width, 3), 24, np.uint8)
+    for k, (title, picture) in enumerate(dense_pictures(result, image1, (across, down)).items()):
+        row[CAPTION_PX:, k * pitch : k * pitch + across] = picture
+        _caption(row, title, k * pitch)
+    return row
 
 
 def save_plot(result: Result, image0: Image, image1: Image, path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,45 @@
+"""From an accepted alignment to a flow for every pixel."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tiepoint.core.result import Result
+from tiepoint.dense.depth import depth_map
+from tiepoint.dense.field import Field, dense_field
+from tiepoint.dense.pair import Picture
+from tiepoint.pipeline.alignment import Alignment
+from tiepoint.pipeline.prepare import Prepared
+
+
+def flow_of(alignment: Alignment, progress: Callable[[float], None] | None = None) -> Field:
+    """The dense field of an alignment with a geometry. `progress` is told the share done."""
+    assert alignment.geometry is not None
+    context = alignment.context
+    with context.timed("dense"):
+        return dense_field(
+            _picture(context.first),
+            _picture(context.second),
+            alignment.matches,
+            alignment.inliers,
+            alignment.geometry,
+            context.problem,
+            progress or (lambda _: None),
+        )
+
+
+def with_flow(
+    result: Result, alignment: Alignment, progress: Callable[[float], None] | None = None
+) -> Result:
+    """The `result` of an accepted alignment, with its flow, certainty and depth map."""
+    field, problem = flow_of(alignment, progress), alignment.context.problem
+    result = replace(result, flow=field.flow, certainty=field.certainty)
+    if result.depth is None:
+        return result
+    return replace(result, depth_map=depth_map(field, result.depth, problem), lens0=problem.camera0)
+
+
+def _picture(image: Prepared) -> Picture:
+    # Impulses and stripes have been removed from the grey pyramid alone.
+    clean = image.image.pixels.ndim == 3 and image.noise.kind not in ("saltpepper", "stripes")
+    colours = image.image.pixels if clean else None
+    return Picture(image.pyramid, image.levels, image.noise_sigma, colours)

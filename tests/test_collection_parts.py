@@ -1,4 +1,4 @@
-"""Pair lists, the view graph and shared keypoints, without any images."""
+"""Pair lists, the view graph and spacing keypoints, without any images."""
 
 import unicodedata
 
@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from tiepoint import InputError
-from tiepoint.collection.keypoints import cluster, share_keypoints
-from tiepoint.collection.pairs import choose_pairs, components, read_pair_list
+from tiepoint.collection.pairs import choose_pairs, components, read_pair_list, video_pairs
 from tiepoint.collection.poses import Pose, read_intrinsics, read_poses, shares_within
+from tiepoint.collection.retrieval import Signatures, similarities
+from tiepoint.collection.tracks import _apart, nearest
 from tiepoint.core.transforms import turn
 
 NAMES = ["a b.jpg", "c,d.jpg", "sub/é.jpg", "#1.jpg"]
@@ -18,6 +19,7 @@ NAMES = ["a b.jpg", "c,d.jpg", "sub/é.jpg", "#1.jpg"]
     "text",
     [
         "a b.jpg sub/é.jpg\n#1.jpg c,d.jpg",
+        "a%20b.jpg sub/é.jpg\n#1.jpg c,d.jpg",
         '\ufeff# pairs\r\n\r\n"a b.jpg","sub/é.jpg"\r\n"c,d.jpg",#1.jpg,\r\n,,',
         unicodedata.normalize("NFD", "sub\\é.jpg\t./a b.jpg \nc,d.jpg;#1.jpg\na b.jpg sub/é.jpg"),
     ],
@@ -38,7 +40,7 @@ def test_bad_pair_lists_are_named(tmp_path, text, cause):
 
 
 def test_sequential_pairs_count_naturally():
-    assert choose_pairs("sequential", 1, ["f1", "f10", "f2"], []).tolist() == [[0, 2], [1, 2]]
+    assert choose_pairs("sequential", 1, ["f1", "f10", "f2"], [], None).tolist() == [[0, 2], [1, 2]]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -50,37 +52,32 @@ def test_components_equal_the_transitive_closure(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_clusters_are_tight_and_apart(seed):
-    points = np.random.default_rng(seed).uniform(0, 60, (500, 2))
-    centres, labels = cluster(points, 3.0)
-    assert np.linalg.norm(points - centres[labels], axis=1).max() < 3
-    assert np.sort(np.linalg.norm(centres[:, None] - centres, axis=2), axis=1)[:, 1].min() >= 3
+def test_nearest_and_spaced_points_equal_the_obvious_loops(seed):
+    points, others = np.split(np.random.default_rng(seed).uniform(0, 60, (400, 2)), [300])
+    gaps = np.linalg.norm(points[:, None] - others, axis=2)
+    index, distances = nearest(points, others, 4.0)
+    assert np.allclose(distances, gaps.min(1).clip(max=4))
+    assert np.array_equal(index[distances < 4], gaps.argmin(1)[distances < 4])
+    kept = list(others)
+    for point in points:
+        if np.linalg.norm(kept - point, axis=1).min() >= 3:
+            kept.append(point)
+    assert np.array_equal(points[_apart(points, others, 3.0)], kept[100:])
 
 
-def test_keypoints_of_a_track_become_one_scene_point(tmp_path):
-    rng = np.random.default_rng(0)
-    maps = [turn(i) * (1 + i / 10) for i in range(5)]
-    ground = np.mgrid[:300:30, :300:30].reshape(2, -1).T
-    pairs = np.column_stack(np.triu_indices(5, 1))
-
-    def table(pair):
-        first, second = (maps[i] for i in pairs[pair])
-        near = ground + rng.uniform(-0.5, 0.5, ground.shape)
-        rest = np.tile([*(second @ np.linalg.inv(first)).flat, 0.1, 0.9], (100, 1))
-        return np.hstack([near @ first.T, near @ second.T, rest])
-
-    with share_keypoints([(400, 400)] * 5, pairs, table, tmp_path) as shared:
-        assert [len(shared.of(i)) for i in range(5)] == [100] * 5
-        for pair, ends in enumerate(pairs):
-            matches, _ = shared.matches(pair)
-            a, b = (
-                shared.of(i)[matches[:, k]] @ np.linalg.inv(maps[i]).T for k, i in enumerate(ends)
-            )
-            assert len(matches) == 100
-            assert np.abs(a - b).max() < 0.01
+def test_a_video_that_comes_back_closes_its_loop(tmp_path):
+    rows = np.random.default_rng(0).integers(-50, 50, (150, 64), np.int8)
+    rows[140] = rows[2]
+    signatures = Signatures(rows, tmp_path)
+    assert np.allclose(*(list(similarities(each, each)) for each in (signatures, rows)))
+    pairs = video_pairs(20, signatures).tolist()
+    assert [2, 140] in pairs
+    assert all([i, i + 2] in pairs for i in range(148))
+    assert len(pairs) <= 5 * 150
 
 
 def test_poses_are_scored_as_worked_by_hand(tmp_path):
+    pytest.importorskip("pycolmap")
     (tmp_path / "truth.txt").write_text("".join(f"{name} 1 0 0 0 0 0 0\n" for name in "abcd"))
     R = np.eye(3)
     R[:2, :2] = turn(np.radians(4))

@@ -7,32 +7,39 @@ import typer
 
 from tiepoint import InputError
 from tiepoint.cli.options import option, search_options
-from tiepoint.core.options import SearchOptions
+from tiepoint.core.options import PointOptions, SearchOptions
 
+Camera = Annotated[
+    str | None, option("CAMERA", "Of all the photos: a calibration file, or fx,fy,cx,cy[,k1,...].")
+]
 Workers = Annotated[int | None, option("N", "Local processes; by default one a core.")]
 
 
 @search_options
 def batch(
-    images: Annotated[Path, typer.Argument(metavar="DIR", help="Pictures, in any subfolders.")],
+    images: Annotated[
+        Path, typer.Argument(metavar="DIR|VIDEO", help="Pictures, in any subfolders; or a video.")
+    ],
     out: Annotated[Path, option("OUT", "A folder for database.db and the rest.", "--out", "-o")],
     pairs: Annotated[
         str, option("HOW", "auto, all, sequential, gps, retrieval, or a file of pairs.")
     ] = "auto",
     neighbours: Annotated[int, option("N", "How many others each image is paired with.")] = 20,
     masks: Annotated[
-        Path | None, option("DIR", "Holds a/b.jpg.png for a/b.jpg; zero means ignore.")
+        Path | None,
+        option("DIR", "Holds a/b.jpg.png for a/b.jpg, or is one mask for all; zero means ignore."),
     ] = None,
+    camera: Camera = None,
     cameras: Annotated[str, option("HOW", "auto (shared as EXIF says), one, or each.")] = "auto",
     reconstruct: Annotated[
-        bool, typer.Option("--reconstruct", help="Run COLMAP's mapper into OUT/sparse.")
+        bool, typer.Option("--reconstruct", help="Build a model, in OUT/sparse.")
     ] = False,
     workers: Workers = None,
     scheduler: Annotated[str | None, option("ADDRESS", "Use a Dask cluster's workers.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
-    **options: Unpack[SearchOptions],
+    **options: Unpack[PointOptions],
 ) -> None:
-    """Match a folder of photos for COLMAP and hloc. Run it again to resume."""
+    """Match a folder of photos, or a video, for COLMAP and hloc. Run it again to resume."""
     import tiepoint
     from tiepoint.cli.notice import compile_notice, progress_bars
     from tiepoint.viz.summary import summarize_batch
@@ -44,6 +51,7 @@ def batch(
             pairs=pairs,
             neighbours=neighbours,
             masks=masks,
+            camera=camera,
             cameras=cameras,
             reconstruct=reconstruct,
             workers=workers,
@@ -65,6 +73,7 @@ def localize(
     out: Annotated[
         Path | None, option("FILE", "Write the poses to a .txt file.", "--out", "-o")
     ] = None,
+    camera: Camera = None,
     intrinsics: Annotated[
         Path | None, option("FILE", "Lines of: name MODEL width height parameters.")
     ] = None,
@@ -95,6 +104,7 @@ def localize(
             model,
             images,
             queries,
+            camera=camera,
             intrinsics=intrinsics,
             neighbours=neighbours,
             cache=cache,
@@ -102,12 +112,13 @@ def localize(
             progress=progress,
             **options,
         )
-    text = "".join(f"{pose.line()}\n" for pose in poses if pose)
+    # A name that is not UTF-8 keeps its own bytes.
+    text = "".join(f"{pose.line()}\n" for pose in poses if pose).encode(errors="surrogateescape")
     if out:
         with atomic_path(out) as partial:
-            partial.write_text(text, "utf-8")
+            partial.write_bytes(text)
     else:
-        print(text, end="")
+        typer.echo(text, nl=False)
     for pose in poses:
         if not pose:
             typer.echo(f"tiepoint: {pose.name} is not placed: {pose.reason}", err=True)

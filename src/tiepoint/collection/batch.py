@@ -1,187 +1,161 @@
-"""`batch`: a folder of photos to a COLMAP database."""
+"""`batch`: a folder of photos, or a video, to a COLMAP database and a model."""
 
-import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 
-from tiepoint.collection.graph import MIN_TIE_POINTS, Graph, Progress, describe_all
-from tiepoint.collection.keypoints import share_keypoints
-from tiepoint.collection.pairs import MODES, choose_pairs, components, read_pair_list
-from tiepoint.collection.photos import find_photos, picture_names
+from tiepoint.collection.frames import extract_keyframes
+from tiepoint.collection.graph import Graph, Progress, describe_all, stored_signatures
+from tiepoint.collection.pairs import MODES, choose_pairs, read_pair_list, video_pairs
+from tiepoint.collection.photos import COPIES, Photo, find_photos, hloc_pair, picture_names
+from tiepoint.collection.summary import Summary
 from tiepoint.collection.tasks import Job
+from tiepoint.collection.turntable import masked_to_object
 from tiepoint.collection.workers import SMALL_JOB, open_workers
-from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.errors import InputError, check_choice, check_count
-from tiepoint.core.extras import require
-from tiepoint.core.options import SearchOptions, takes_options
-from tiepoint.io.tables import write_table
+from tiepoint.core.image import CameraLike
+from tiepoint.core.options import FilePath, PointOptions, takes_options
+from tiepoint.io.colmap import load_pycolmap
 
-OUTPUTS = ("database.db", "features.h5", "matches.h5", "pairs.txt", "pairs.csv", "summary.json")
-
-
-@dataclass(frozen=True)
-class Summary:
-    """What a batch found. True when any pair matched.
-
-    components: the names of images that matched pairs connect, largest group first.
-    skipped: why each unusable file was left out. models: the images in each reconstruction.
-    """
-
-    images: int
-    pairs: int
-    matched: int
-    components: list[list[str]]
-    skipped: dict[str, str]
-    models: list[int] | None = None
-
-    def __bool__(self) -> bool:
-        return self.matched > 0
-
-    def to_json(self) -> str:
-        """Every field under its own name."""
-        return json.dumps(asdict(self))
+CAMERAS = ("auto", "one", "each")
+FEWEST_POINTS, MOST_POINTS = 100, 1_000_000  # keypoints an image
 
 
 @takes_options
 def batch(
-    images: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    images: FilePath,
+    out: FilePath,
     *,
-    pairs: str | os.PathLike[str] = "auto",
+    pairs: FilePath = "auto",
     neighbours: int = 20,
-    masks: str | os.PathLike[str] | None = None,
+    masks: FilePath | None = None,
+    camera: CameraLike | None = None,
     cameras: str = "auto",
     reconstruct: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
-    **options: Unpack[SearchOptions],
+    **options: Unpack[PointOptions],
 ) -> Summary:
-    """Match the pictures in the folder `images`, and write COLMAP's and hloc's files to `out`.
+    """Match the pictures in the folder `images`, or the keyframes of a video, and write COLMAP's
+    and hloc's files to `out`.
 
     Calling it again goes on from the work that `out` holds.
 
     Args:
-        pairs: all, sequential, gps, retrieval, a file with two names a line, or auto: all for up
-            to 40 images, and retrieval for more.
+        pairs: all, sequential, gps, retrieval, a file with two names a line, or auto: the likeliest
+            partners of each image, and more where those do not connect it well.
         neighbours: How many others each image is paired with, where `pairs` chooses.
-        masks: A folder in which a/b.jpg.png is the mask of a/b.jpg; zero means "ignore".
+        masks: A folder in which a/b.jpg.png is the mask of a/b.jpg, or one mask for all; zero means
+            "ignore".
+        camera: The calibration of all the images, in any form that `match` takes. It is kept fixed.
         cameras: Which images share a camera: auto (those that EXIF says do), one (all of one
             size), or each (none).
-        reconstruct: Whether to run COLMAP's mapper, into `out`/sparse.
+        reconstruct: Whether to build a model, in `out`/sparse.
         workers: The number of local processes; by default one a core, or threads for few images.
         scheduler: The address of a Dask scheduler, whose workers are used instead.
-        preset: For the pairs that would join separate groups; the others get a glance.
         progress: Called with a stage's name, and the number of its steps done and in all.
+        max_points: The most keypoints that an image gets; by default 4,000 to 16,000, by its size.
+        preset: For the pairs that would join separate groups; the others get a glance.
 
     The other options are those of `match`.
     """
-    require("sfm")
-    from tiepoint.collection import export
+    load_pycolmap()
+    from tiepoint.collection.deliver import Delivery, deliver
+    from tiepoint.collection.folder import OUTPUTS, PRODUCTS, claimed
+    from tiepoint.collection.lenses import calibrated
 
-    folder, out, masks = Path(images), Path(out), None if masks is None else Path(masks)
-    check_choice("cameras", cameras, export.CAMERAS)
+    source, out, masks = Path(images), Path(out), None if masks is None else Path(masks)
+    check_choice("cameras", cameras, CAMERAS)
     check_count("neighbours", neighbours, 1)
-    job = Job.plan(out / "store", options)
-    names = picture_names(folder, [out, masks or out])
-    if len(set(map(export.hloc_name, names))) < len(names):
-        raise InputError(f"two names in {folder} differ only in / and -, which hloc confuses")
-    if len(names) < 2:
-        raise InputError(f"found fewer than two pictures in {folder}")
+    limit = options.pop("max_points", None)
+    if (
+        limit is not None
+        and (limit := check_count("max_points", limit, FEWEST_POINTS)) > MOST_POINTS
+    ):
+        raise InputError(f"max_points is over the limit of {MOST_POINTS:,}")
+    job, report = Job.plan(out / "store", options), progress or (lambda *_: None)
     if pairs not in MODES and not os.path.exists(pairs):
         raise InputError(f"pairs {os.fspath(pairs)!r} is no file, nor one of {', '.join(MODES)}")
-    listed = None if pairs in MODES else read_pair_list(pairs, names)
-    if listed is not None and any(
-        Path(pairs).resolve() == (out / name).resolve() for name in OUTPUTS
-    ):
+    if pairs not in MODES and any(Path(pairs).resolve() == (out / n).resolve() for n in OUTPUTS):
         raise InputError(f"{pairs} would be overwritten: copy it out of {out}")
-    report = progress or (lambda *_: None)
+    if not (video := source.is_file()):
+        names = _names(source, [out, out / "store", *(out / n for n in COPIES), masks or out])
     skipped: dict[str, str] = {}
-    photos = list(find_photos(folder, names, masks, skipped.__setitem__))
+    notes: list[str] = []
 
-    with _claimed(out):
+    with claimed(out, OUTPUTS + PRODUCTS * reconstruct) as folder:
+        seconds = None
+        if video:
+            frames = extract_keyframes(job, source, report)
+            if frames.fault:
+                skipped[source.name] = frames.fault
+            source, seconds, names = frames.folder, frames.seconds, list(frames.seconds)
+            cameras = "one" if cameras == "auto" else cameras
+        listed = None if pairs in MODES else read_pair_list(pairs, names)
+        photos = list(find_photos(source, names, masks, skipped.__setitem__))
         # A user's function need not be safe on several threads.
         small = len(photos) <= SMALL_JOB and isinstance(options.get("method"), str | None)
         with open_workers(workers, scheduler, small) as crew:
-            photos, facts = describe_all(job, photos, crew, report, skipped.__setitem__)
-            if len(photos) < 2:
-                raise InputError(
-                    f"fewer than two pictures are usable: {next(iter(skipped.values()))}"
+
+            def connect(photos: list[Photo]) -> Graph:
+                photos, facts = describe_all(job, photos, crew, report, skipped.__setitem__)
+                _check_enough(len(photos), skipped)
+                photos = calibrated(photos, facts, camera)
+                usable = [photo.name for photo in photos]
+                signatures = stored_signatures(job, photos, folder.scratch)
+                if listed is not None:
+                    kept = np.isin(names, usable)
+                    chosen = (np.cumsum(kept) - 1)[listed[kept[listed].all(1)]]
+                elif video and pairs == "auto":
+                    chosen = video_pairs(neighbours, signatures)
+                else:
+                    chosen = choose_pairs(str(pairs), neighbours, usable, facts, signatures)
+                graph = Graph(job, photos, facts, chosen)
+                graph.connect(signatures, pairs == "auto" and not video, crew, report)
+                return graph
+
+            graph = connect(photos)
+            if masked := masked_to_object(graph):
+                turning = connect(masked)
+                # What changes may also be passers-by, and then little of it matches.
+                if turning.largest() >= 0.8 * graph.largest() and not turning.stood_still():
+                    graph = turning
+                    notes.append("the camera stood still, so only what moves was matched")
+
+            mirrors = graph.mirror_images()
+            for image, other in mirrors.items():
+                skipped[graph.photos[image].name] = (
+                    f"{graph.photos[image].name!r} is a mirror image of the scene in"
+                    f" {graph.photos[other].name!r}: flip it back"
                 )
-            usable = [photo.name for photo in photos]
-            if listed is None:
-                chosen = choose_pairs(str(pairs), neighbours, usable, facts)
-            else:
-                kept = np.isin(names, usable)
-                chosen = (np.cumsum(kept) - 1)[listed[kept[listed].all(1)]]
-            graph = Graph(job, photos, chosen)
-            graph.match(np.arange(len(chosen)), False, crew, report)
-            graph.match(graph.bridges(facts), True, crew, report)
-
-        report("writing", 0, 1)
-        matched = np.flatnonzero(graph.counts >= MIN_TIE_POINTS)
-        sizes = [photo["size"] for photo in facts]
-        with share_keypoints(
-            sizes, graph.pairs[matched], lambda n: graph.record(matched[n])["table"], out
-        ) as shared:
-            export.write_database(
-                out / "database.db",
-                usable,
-                facts,
-                shared,
-                map(graph.record, matched.tolist()),
+            graph = graph.select([i for i in range(len(graph.photos)) if i not in mirrors])
+            _check_enough(len(graph.photos), skipped)
+            delivery = Delivery(
+                source,
+                seconds,
+                [] if listed is None else [(names[i], names[j]) for i, j in listed],
+                (str(pairs) if listed is None else "", neighbours),
+                limit,
                 cameras,
+                reconstruct,
             )
-            export.write_hloc(out, usable, facts, shared)
-        write_table(out / "pairs.csv", export.CSV_COLUMNS, map(graph.row, range(len(chosen))))
-        models = _reconstruct(out, folder, job.seed, len(photos), report) if reconstruct else None
-
-        labels = components(len(photos), graph.pairs[matched])
-        groups = [
-            [usable[i] for i in np.flatnonzero(labels == label)] for label in np.unique(labels)
-        ]
-        groups.sort(key=len, reverse=True)
-        summary = Summary(
-            len(photos), len(chosen), len(matched), groups, dict(sorted(skipped.items())), models
-        )
-        with atomic_path(out / "summary.json") as partial:
-            partial.write_text(summary.to_json() + "\n")
-    return summary
+            return deliver(folder, graph, delivery, dict(sorted(skipped.items())), notes, report)
 
 
-def _reconstruct(out: Path, images: Path, seed: int, total: int, report: Progress) -> list[int]:
-    from tiepoint.collection.reconstruct import reconstruct
+def _names(folder: Path, leave_out: list[Path]) -> list[str]:
+    names = picture_names(folder, leave_out)
+    if len(names) < 2:
+        raise InputError(f"found fewer than two pictures in {folder}")
+    seen: dict[str, str] = {}
+    for name in names:
+        if (other := seen.setdefault(hloc_pair(name), name)) != name:
+            raise InputError(f"hloc would confuse the names {other!r} and {name!r}: change one")
+    return names
 
-    done = iter(range(3, 2**62))
-    report("reconstructing", 0, total)
-    return reconstruct(
-        out, images, seed, lambda: report("reconstructing", min(next(done), total), total)
-    )
 
-
-@contextmanager
-def _claimed(out: Path) -> Iterator[None]:
-    """The output folder, for this run alone. The system frees the lock however the run ends."""
-    from filelock import FileLock, Timeout
-
-    if not (out / "store").is_dir():
-        for name in OUTPUTS:
-            if (out / name).exists():
-                raise InputError(f"{out / name} is not from Tiepoint, and would be overwritten")
-    make_folder(out / "store")
-    try:
-        with FileLock(out / "store" / "lock", blocking=False):
-            for leftover in out.glob(".partial-*"):
-                if leftover.is_file():
-                    leftover.unlink()
-            yield
-    except Timeout as error:
-        raise InputError(f"another run is using {out}") from error
-    except OSError as error:
-        raise InputError(f"cannot write in {out}: {error.strerror or error}") from error
+def _check_enough(count: int, skipped: dict[str, str]) -> None:
+    if count < 2:
+        raise InputError(f"fewer than two pictures are usable: {list(skipped.values())[-1]}")

@@ -7,23 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from tiepoint.collection.retrieval import similarities
+from tiepoint.collection.photos import hloc_name
+from tiepoint.collection.retrieval import Signatures, similarities
 from tiepoint.core.errors import InputError
 from tiepoint.io.lines import plain_name, read_lines
 
 MODES = ("auto", "all", "sequential", "gps", "retrieval")
 ALL_UP_TO = 40  # images
+NEXT_KEYFRAMES, LOOP_GAP = 3, 15  # keyframes
 
 
 def choose_pairs(
-    mode: str, neighbours: int, names: Sequence[str], facts: Sequence[dict]
+    mode: str, neighbours: int, names: Sequence[str], facts: Sequence[dict], signatures: Signatures
 ) -> np.ndarray:
     """By one of MODES. `facts` are what `describe_photo` stored."""
     count = len(names)
     if mode == "all" or (mode == "auto" and count <= ALL_UP_TO):
         return np.column_stack(np.triu_indices(count, 1))
     if mode == "sequential":
-        order = sorted(range(count), key=lambda i: _natural(names[i]))
+        order = sorted(range(count), key=lambda i: natural(names[i]))
         return distinct(
             (i, j) for k, i in enumerate(order) for j in order[k + 1 : k + 1 + neighbours]
         )
@@ -42,14 +44,25 @@ def choose_pairs(
             nearest = placed[np.argsort(np.square(places - place).sum(1), kind="stable")]
             found += [(i, j) for j in nearest[nearest != i][:neighbours]]
         unplaced = np.setdiff1d(unplaced, placed)
-    signatures = np.array([photo["signature"] for photo in facts])
-    for i, likeness in zip(unplaced, similarities(signatures[unplaced], signatures), strict=True):
+    queries = signatures[unplaced] if mode == "gps" else signatures
+    for i, likeness in zip(unplaced, similarities(queries, signatures), strict=True):
         nearest = np.argsort(-likeness.round(5), kind="stable")
         found += [(i, j) for j in nearest[nearest != i][:neighbours]]
     return distinct(found)
 
 
-def _natural(name: str) -> list:
+def video_pairs(neighbours: int, signatures: Signatures) -> np.ndarray:
+    """Each keyframe with the next few, and with the most similar of those far from it in time."""
+    count, near = len(signatures), min(neighbours, NEXT_KEYFRAMES)
+    found = [(i, j) for i in range(count) for j in range(i + 1, min(i + 1 + near, count))]
+    for i, likeness in enumerate(similarities(signatures, signatures)):
+        earlier = np.argsort(-likeness[: max(i - near, 0)].round(5), kind="stable")
+        # One from anywhere, and one from long ago: only that can close a loop.
+        found += [(i, j) for j in (*earlier[:1], *earlier[earlier < i - LOOP_GAP][:1])]
+    return distinct(found)
+
+
+def natural(name: str) -> list:
     """Sorts frame9 before frame10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
@@ -62,8 +75,9 @@ def distinct(pairs: Iterable[tuple[int, int]]) -> np.ndarray:
 
 def read_pair_list(path: str | os.PathLike[str], names: Sequence[str]) -> np.ndarray:
     """Two of `names` a line. Since names may hold spaces, every way to split a line is tried."""
-    index = {plain_name(name): i for i, name in enumerate(names)}
-    longest = 2 * max(map(len, names), default=0) + 1000
+    index = {plain_name(hloc_name(name)): i for i, name in enumerate(names)}
+    index |= {plain_name(name): i for i, name in enumerate(names)}
+    longest = 2 * max(map(len, index), default=0) + 1000
 
     def find(text: str) -> int | None:
         unquoted = text[1:-1].replace('""', '"') if text[:1] == text[-1:] == '"' else text

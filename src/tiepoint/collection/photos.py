@@ -1,23 +1,35 @@
 """The pictures of a collection, known by their content."""
 
-import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
+from tiepoint.core.camera import Camera
+from tiepoint.core.digests import digest, file_digest
 from tiepoint.core.errors import InputError
 from tiepoint.io.pictures import SUFFIXES
+
+COLMAP_READS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".ppm", ".pgm")
+# Folders in the output: a video's keyframes, and the photos as COLMAP and hloc need them.
+KEYFRAMES = "images"
+FOR_COLMAP, FOR_HLOC = COPIES = "images-colmap", "images-hloc"
 
 
 @dataclass(frozen=True)
 class Photo:
-    """`name` is the relative POSIX path. `key` changes with the file's or the mask's content."""
+    """`name` is the relative POSIX path. `key` changes with the file's or the mask's content.
+
+    `camera` is its calibration, if one was given.
+    """
 
     name: str
     path: Path
     mask: Path | None
     key: str
+    camera: Camera | None = None
 
     @classmethod
     def at(cls, name: str, path: Path, mask: Path | None = None) -> "Photo":
@@ -29,15 +41,19 @@ class Photo:
         return cls(name, path.absolute(), mask and mask.absolute(), key)
 
 
-def digest(*parts: object) -> str:
-    """A short name for these values."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+def colmap_name(name: str) -> str:
+    """The name itself, or that of its copy if COLMAP cannot read the format."""
+    return name if name.lower().endswith(COLMAP_READS) else f"{name}.jpg"
 
 
-def file_digest(path: Path) -> str:
-    """A name for a file's bytes."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def hloc_name(name: str) -> str:
+    """A photo's name in hloc's files: with %20 for a space, since hloc splits its lists there."""
+    return re.sub(r"\s", lambda space: quote(space[0]), colmap_name(name))
+
+
+def hloc_pair(*names: str) -> str:
+    """The name of the entry for these photos."""
+    return "/".join(hloc_name(name).replace("/", "-") for name in names)
 
 
 def picture_names(folder: Path, leave_out: Sequence[Path]) -> list[str]:
@@ -60,13 +76,20 @@ def find_photos(
     folder: Path, names: Sequence[str], masks: Path | None, skip: Callable[[str, str], None]
 ) -> Iterator[Photo]:
     """The photos of these `names`, with their masks. `skip` hears of each that fails, and why."""
-    found = {}
-    if masks is not None:
+    found: dict[str, Path | None] = {}
+    if masks is not None and masks.is_file():
+        found = dict.fromkeys(names, masks)
+    elif masks is not None:
         for name in names:
             options = masks / f"{name}.png", (masks / name).with_suffix(".png")
             found[name] = next((path for path in options if path.is_file()), None)
         if not any(found.values()):
             raise InputError(f"found no masks in {masks}: that of a/b.jpg is a/b.jpg.png")
+        used = {path.resolve() for path in found.values() if path}
+        for name in picture_names(masks, [folder]) if masks.resolve() != folder.resolve() else []:
+            if (masks / name).resolve() not in used:
+                stray = os.fspath(masks / name)
+                skip(stray, f"the mask {stray!r} fits no image: that of a/b.jpg is a/b.jpg.png")
     for name in names:
         try:
             if any(c < " " or "\ud800" <= c <= "\udfff" for c in name):

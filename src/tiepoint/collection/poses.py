@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import poselib
 
 from tiepoint.core.errors import InputError
+from tiepoint.io.colmap import load_pycolmap
 from tiepoint.io.lines import plain_name, read_lines
 
 THRESHOLDS = ((0.25, 2), (0.5, 5), (1, 10))  # metres, degrees
@@ -40,9 +40,10 @@ class Pose:
 
     def line(self) -> str:
         """name qw qx qy qz tx ty tz"""
-        pose = poselib.CameraPose()
-        pose.R, pose.t = self.R, self.t
-        return " ".join([self.name, *map(repr, [*pose.q.tolist(), *pose.t.tolist()])])
+        pycolmap = load_pycolmap()
+        assert self.t is not None
+        q = np.roll(pycolmap.Rotation3d(self.R).quat, 1)
+        return " ".join([self.name, *map(repr, [*q.tolist(), *self.t.tolist()])])
 
     def error(self, truth: "Pose") -> tuple[float, float]:
         """The distance and the degrees between the cameras; infinite without a pose."""
@@ -89,6 +90,7 @@ def _numbers(place: str, fields: Sequence[str]) -> np.ndarray:
 
 def read_poses(path: str | os.PathLike[str], names: Sequence[str]) -> dict[str, Pose]:
     """Poses by file name, from lines as `Pose.line` writes them. All `names` must be there."""
+    pycolmap = load_pycolmap()
     poses = {}
     pattern = rf"(?:[^\s,;]+{_GAP}){{6}}[^\s,;]+"
     for name, (place, fields) in _entries(
@@ -97,16 +99,14 @@ def read_poses(path: str | os.PathLike[str], names: Sequence[str]) -> dict[str, 
         q, t = np.split(_numbers(place, fields), [4])
         if abs(np.linalg.norm(q) - 1) > 0.01:
             raise InputError(f"{place}: qw qx qy qz is not a rotation")
-        pose = poselib.CameraPose()
-        pose.q = q / np.linalg.norm(q)
-        poses[name] = Pose(name, "given", pose.R, t)
+        R = pycolmap.Rotation3d(np.roll(q, -1) / np.linalg.norm(q)).matrix()
+        poses[name] = Pose(name, "given", R, t)
     return poses
 
 
 def read_intrinsics(path: str | os.PathLike[str], names: Sequence[str]) -> dict[str, Any]:
     """COLMAP cameras by file name. All `names` must be there."""
-    import pycolmap
-
+    pycolmap = load_pycolmap()
     cameras = {}
     models = "|".join(name for name in pycolmap.CameraModelId.__members__ if name != "INVALID")
     form = "name MODEL width height parameters, with one of COLMAP's camera models"

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from PIL.ExifTags import GPS, IFD
+from PIL.Image import Exif
 
 from tiepoint.collection.photos import Photo
 from tiepoint.collection.retrieval import signature
@@ -16,6 +18,7 @@ from tiepoint.core.digests import digest
 from tiepoint.core.errors import InputError
 from tiepoint.core.features import Features
 from tiepoint.core.options import SearchOptions
+from tiepoint.core.transforms import determinants
 from tiepoint.features.network import NETWORK_FILE
 from tiepoint.io.exif import gps_position, orientation_of
 from tiepoint.io.images import read_image
@@ -70,7 +73,7 @@ class Job:
     def pair_key(self, first: Photo, second: Photo, thorough: bool) -> str:
         """Of a glance at a pair, or of the preset's full search."""
         preset = thorough and self.options.get("preset", "default")
-        return digest(self.pairs_key, first.key, second.key, preset)
+        return digest(self.pairs_key, first.key, second.key, first.camera, second.camera, preset)
 
     def first_views(self, image: Prepared) -> list[tuple[Matcher, ViewSpec]]:
         """What a glance needs of every image."""
@@ -102,6 +105,7 @@ def describe_photo(job: Job, photo: Photo) -> str | None:
         "focal": camera and camera.fx,
         "maker": " ".join(str(exif.get(tag, "")) for tag in _EXIF_CAMERA),
         "position": gps_position(exif),
+        "altitude": _altitude(exif),
         "signature": signature([s.describe(network).descriptors for s in specs if s.renderable]),
     }
     arrays: dict[str, np.ndarray] = {}
@@ -112,6 +116,17 @@ def describe_photo(job: Job, photo: Photo) -> str | None:
     job.store.write("feature", job.photo_key(photo), arrays)
     job.store.write("photo", job.photo_key(photo), facts)
     return None
+
+
+def _altitude(exif: Exif) -> float | None:
+    """In metres, if the GPS tags have one."""
+    tags = exif.get_ifd(IFD.GPSInfo)
+    try:
+        metres = float(tags[GPS.GPSAltitude])
+    except (KeyError, TypeError, ValueError):
+        return None
+    below = tags.get(GPS.GPSAltitudeRef) in (1, b"\1")
+    return (-metres if below else metres) if np.isfinite(metres) else None
 
 
 def _check_reach(job: Job, photo: Photo) -> None:
@@ -161,7 +176,7 @@ def search_pair(job: Job, first: Photo, second: Photo, thorough: bool) -> Alignm
     """A glance at two described photos, or the preset's full search."""
     a, b = recent.get(job, first), recent.get(job, second)
     plan = job.planned if thorough else replace(job.planned, preset=SCREEN)
-    return plan.search(a, b, "fundamental")
+    return plan.search(a, b, "fundamental", first.camera, second.camera)
 
 
 def match_pairs(job: Job, pairs: Sequence[tuple[Photo, Photo]], thorough: bool) -> int:
@@ -184,6 +199,7 @@ def match_pairs(job: Job, pairs: Sequence[tuple[Photo, Photo]], thorough: bool) 
             ]
         )
         verdict = {name: getattr(result, name) for name in ("ok", "reason", "confidence", "case")}
+        verdict["mirrored"] = bool(len(kept) and (determinants(kept.affines) < 0).all())
         matrices = {name: getattr(result, name) for name in "HF"}
         matrices = {name: None if m is None else m.tolist() for name, m in matrices.items()}
         job.store.write("pair", key, verdict | matrices | {"table": table.astype(np.float32)})

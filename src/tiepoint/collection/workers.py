@@ -1,8 +1,16 @@
 """Where tasks run: in this process, in local ones, or on a Dask cluster."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, ThreadPoolExecutor, wait
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    ThreadPoolExecutor,
+    wait,
+)
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +23,21 @@ from tiepoint.core.threads import thread_count
 SMALL_JOB = 16  # photos
 CLUSTER_BACKLOG = 1000
 CONNECT_SECONDS = 10
+PATIENCE_SECONDS = 3
 IDLE_SECONDS = 20  # after which a worker ends, even if this process was killed
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 
 
 @dataclass(frozen=True)
 class Workers:
-    """An `executor`, or None for this process, that is given up to `backlog` tasks at a time."""
+    """An `executor`, or None for this process, that is given up to `backlog` tasks at a time.
+
+    `check` is called whenever no task has finished for a while.
+    """
 
     executor: Executor | None
     backlog: int = 0
+    check: Callable[[], None] = lambda: None
 
     def run(self, task: Callable[..., Any], calls: Iterable[tuple]) -> Iterator[tuple[tuple, Any]]:
         """Each of the argument lists `calls` with its result, in any order."""
@@ -34,7 +47,9 @@ class Workers:
         pending: dict = {}
 
         def finished() -> Iterator[tuple[tuple, Any]]:
-            for future in wait(pending, return_when=FIRST_COMPLETED).done:
+            while not (done := wait(pending, PATIENCE_SECONDS, FIRST_COMPLETED).done):
+                self.check()
+            for future in done:
                 yield pending.pop(future), future.result()
 
         for arguments in calls:
@@ -56,8 +71,8 @@ def open_workers(
     threaded = small and count is None
     count = thread_count() if count is None else check_count("workers", count, 1)
     if scheduler is not None:
-        with _cluster(scheduler) as executor:
-            yield Workers(executor, CLUSTER_BACKLOG)
+        with _cluster(scheduler) as crew:
+            yield crew
     elif count == 1 or threaded:
         try:
             with ThreadPoolExecutor(count) as threads:
@@ -82,17 +97,34 @@ def open_workers(
 
 
 @contextmanager
-def _cluster(scheduler: str) -> Iterator[Executor]:
+def _cluster(scheduler: str) -> Iterator[Workers]:
     require("cluster")
     from distributed import Client, KilledWorker
+    from distributed.client import ClosedClientError
+    from distributed.comm import CommClosedError
 
     try:
         client = Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach the scheduler {scheduler}: {error}") from error
+    lost, waiting = f"lost the scheduler {scheduler}: run again to go on", False
+
+    def check() -> None:
+        nonlocal waiting
+        if client.status != "running":
+            raise InputError(lost)
+        said, waiting = waiting, not client.nthreads()
+        if waiting and not said:
+            logging.getLogger("tiepoint").warning(
+                "tiepoint: waiting for a worker to join the scheduler %s", scheduler
+            )
+
     with client:
         try:
-            yield client.get_executor(pure=False)
+            check()
+            yield Workers(client.get_executor(pure=False), CLUSTER_BACKLOG, check)
+        except (CancelledError, ClosedClientError, CommClosedError) as error:
+            raise InputError(lost) from error
         except KilledWorker as error:
             raise InputError(
                 "one task killed several workers, perhaps for lack of memory"

@@ -8,7 +8,7 @@ from tiepoint.core.result import Result
 from tiepoint.core.transforms import angles, jacobians, scales
 
 if TYPE_CHECKING:
-    from tiepoint.collection.batch import Summary
+    from tiepoint.collection.summary import Summary
     from tiepoint.registration.result import Registration
 
 
@@ -80,9 +80,29 @@ def summarize_batch(summary: "Summary") -> str:
     if groups:
         lines.append(f"Connected groups: {', '.join(str(len(group)) for group in groups)} images.")
     if alone:
-        more = f" and {len(alone) - 10} more" if len(alone) > 10 else ""
-        lines.append(f"Without a partner: {', '.join(alone[:10])}{more}.")
-    if summary.models is not None:
-        sizes = ", ".join(map(str, summary.models))
-        lines.append(f"Models: {sizes} images." if sizes else "The mapper found no model.")
+        lines.append(f"Without a partner: {_some(alone)}.")
+    lines += [f"{note[0].upper()}{note[1:]}." for note in summary.notes]
+    if place := summary.georeference:
+        misses = {name: np.hypot(*miss[:2]) for name, miss in place.residuals.items()}
+        used = [miss for name, miss in misses.items() if name not in place.outliers]
+        lines += [
+            "In metres east, north and up from {:.7f}, {:.7f}, {:.1f} m.".format(*place.origin),
+            f"CRS: {place.crs}",
+            f"GPS residuals across the ground: mean {np.mean(used):.2f} m, most {max(used):.2f} m.",
+        ]
+        if place.outliers:
+            lines.append(f"Bad GPS fixes, left out: {_some(place.outliers)}.")
+    if summary.models:
+        if others := summary.models[1:]:
+            lines.append(f"Smaller models: {', '.join(map(str, others))} images.")
+        lines.append(
+            f"Model: {summary.models[0]} of {summary.images} images, {summary.points} points, track"
+            f" length {summary.track_length:.1f}, reprojection error {summary.error_px:.2f} px."
+        )
+    elif summary.models is not None:
+        lines.append(f"No model: {summary.reason}.")
     return "\n".join(lines)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -1,0 +1,61 @@
+"""A camera that stands still while an object turns: masks that leave only the object."""
+
+from dataclasses import replace
+
+import cv2
+import numpy as np
+
+from tiepoint.collection.graph import Graph
+from tiepoint.collection.photos import Photo
+from tiepoint.collection.tasks import recent
+from tiepoint.core.atomic import atomic_path, make_folder
+from tiepoint.core.digests import digest
+
+SIDE = 400  # px: photos are compared at about this size
+SAMPLE = 25  # photos, whose median is the background
+MIN_CHANGE = 6  # grey levels
+SHARES = (0.005, 0.9)  # of a photo, that an object may take
+
+
+def masked_to_object(graph: Graph) -> list[Photo] | None:
+    """The photos with masks of what changes, if most pairs show a camera that did not move."""
+    sizes = {tuple(facts["size"]) for facts in graph.facts}
+    if len(sizes) > 1 or len(graph.photos) < 3 or not graph.stood_still():
+        return None
+    [size] = sizes
+    small = np.maximum(np.rint(np.multiply(size, SIDE / max(*size, SIDE))), 1).astype(int)
+
+    def thumbnail(photo: Photo) -> np.ndarray:
+        grey = recent.get(graph.job, photo).pyramid[0].pixels
+        return cv2.resize(grey, small, interpolation=cv2.INTER_AREA).astype(np.float32)
+
+    sample = graph.photos[:: -(-len(graph.photos) // SAMPLE)]
+    background = np.median([thumbnail(photo) for photo in sample], axis=0)
+    folder = graph.job.store.folder / "masks" / digest([photo.key for photo in sample])
+    make_folder(folder)
+    photos = []
+    for photo in graph.photos:
+        mask = _changed(thumbnail(photo), background)
+        if not SHARES[0] < mask.mean() / 255 < SHARES[1]:
+            photos.append(photo)
+            continue
+        mask = cv2.resize(mask, size, interpolation=cv2.INTER_NEAREST_EXACT)
+        if (valid := recent.get(graph.job, photo).image.valid) is not None:
+            mask &= valid
+        with atomic_path(path := folder / f"{photo.key}.png") as partial:
+            partial.write_bytes(cv2.imencode(".png", mask)[1].tobytes())
+        photos.append(replace(Photo.at(photo.name, photo.path, path), camera=photo.camera))
+    changed = sum(new is not old for new, old in zip(photos, graph.photos, strict=True))
+    return photos if changed > len(photos) / 2 else None
+
+
+def _changed(grey: np.ndarray, background: np.ndarray) -> np.ndarray:
+    """(H, W) uint8: 255 within the outline of what differs, whatever the exposure."""
+    gain = np.median((background + 8) / (grey + 8))
+    change = cv2.GaussianBlur(np.abs((grey + 8) * gain - background - 8), (0, 0), 1.5)
+    mask = (change > max(MIN_CHANGE, 3 * np.quantile(change, 0.2))).astype(np.uint8) * 255
+    for step, side in ((cv2.MORPH_CLOSE, 11), (cv2.MORPH_OPEN, 7)):
+        disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side))
+        mask = cv2.morphologyEx(mask, step, disc)
+    outlines = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+    return cv2.drawContours(mask, outlines, -1, 255, cv2.FILLED)

@@ -6,6 +6,7 @@ import pytest
 
 from tiepoint import Camera, InputError
 from tiepoint.core.image import Image
+from tiepoint.io.calibrations import to_colmap
 from tiepoint.io.cameras import read_camera
 from tiepoint.io.images import read_image
 
@@ -192,6 +193,9 @@ def test_every_lens_of_colmap_projects_as_in_colmap(tmp_path):
         ideal, seen = (rays @ ours.K.T)[:, :2], theirs.img_from_cam(rays) - 0.5
         assert np.abs(ours.distort(ideal) - seen).max() < 1e-3, name
         assert np.abs(ours.undistort(seen) - ideal).max() < 1e-2, name
+        model, params = to_colmap(ours)
+        back = pycolmap.Camera(model=model, width=640, height=480, params=params)
+        assert np.allclose(back.img_from_cam(rays), seen + 0.5), name
 
 
 def tagged(path, size_tags, per_mm):

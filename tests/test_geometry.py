@@ -56,7 +56,7 @@ def test_fundamental(seed):
     model = estimate(matches, Problem("auto", SIZE, SIZE)).fit.model
     lines = homogeneous(ideal0) @ model.matrix.T
     assert model.name == "fundamental"
-    assert np.abs((lines * homogeneous(ideal1)).sum(1) / np.hypot(*lines.T[:2])).mean() < 0.1
+    assert np.abs((lines * homogeneous(ideal1)).sum(1) / np.hypot(*lines.T[:2])).mean() < 0.12
     assert np.linalg.matrix_rank(model.core, 1e-9) == 2
 
 

@@ -24,9 +24,11 @@ _NEWTON_STEPS = 30
 
 def distort(model: str, k: tuple[float, ...], rays: np.ndarray) -> np.ndarray:
     """Where a lens with the coefficients `k` shows the rays."""
+    if model == "pinhole":
+        return rays
     if model == "fisheye":
         return cv2.fisheye.distortPoints(rays[:, None], np.eye(3), np.array(k))[:, 0]
-    if model in ("pinhole", "radial", "opencv"):
+    if model in ("radial", "opencv"):
         in_space, still = np.column_stack([rays, np.ones(len(rays))]), np.zeros(3)
         return cv2.projectPoints(in_space, still, still, np.eye(3), _padded(k))[0].reshape(-1, 2)
     r = np.maximum(np.hypot(*rays.T), 1e-12)[:, None]
@@ -51,7 +53,7 @@ def undistort(model: str, k: tuple[float, ...], seen: np.ndarray) -> np.ndarray:
     """The inverse of `distort`; meaningless where there is none."""
     if model == "fisheye":
         return cv2.fisheye.undistortPoints(seen[:, None], np.eye(3), np.array(k)).reshape(-1, 2)
-    if model in ("pinhole", "radial", "opencv"):
+    if model in ("radial", "opencv"):
         rays = cv2.undistortPoints(seen[:, None], np.eye(3), _padded(k), criteria=_CONVERGED)
         return rays.reshape(-1, 2)
     # Newton's method, from near the axis, where every lens is regular.

@@ -1,7 +1,4 @@
-"""Robust least squares for any model, with each match weighted by its own covariance.
-
-PoseLib's refinement gives all matches one weight, and ours differ a hundredfold in variance.
-"""
+"""Robust least squares for any model, with each match weighted by its own covariance."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -38,8 +35,8 @@ class Fit(Generic[M]):
         return _support(self.errors)
 
 
-def _support(errors: np.ndarray) -> float:
-    return float(agreement(errors).sum())
+def _support(errors: np.ndarray, weights: np.ndarray | float = 1.0) -> float:
+    return float((weights * agreement(errors)).sum())
 
 
 def agreement(errors: np.ndarray) -> np.ndarray:
@@ -47,14 +44,20 @@ def agreement(errors: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.square(errors / LOSS_SCALE))
 
 
-def polish(model: M, matches: Matches, rounds: int = ROUNDS) -> Fit[M]:
-    """Minimise the Geman-McClure loss by reweighted Gauss-Newton steps."""
+def polish(
+    model: M, matches: Matches, rounds: int = ROUNDS, weights: np.ndarray | float = 1.0
+) -> Fit[M]:
+    """Minimise the Geman-McClure loss by reweighted Gauss-Newton steps.
+
+    (N,) `weights` of about 1 multiply each match's loss; the fit's `support` leaves them out.
+    """
     errors = model.errors(matches)
-    support = _support(errors)
+    support = _support(errors, weights)
     identity = np.eye(len(model.tangents))
     information = identity * 1e-9
     for _ in range(rounds):
-        sums = normal_equations(model.terms(matches), model.tangents, agreement(errors) ** 2)
+        pulls = weights * agreement(errors) ** 2
+        sums = normal_equations(model.terms(matches), model.tangents, pulls)
         information = sums[:, :-1] + identity * (1e-12 * sums.trace() + 1e-9)
         step = -np.linalg.solve(information, sums[:, -1])
         before = support
@@ -62,8 +65,8 @@ def polish(model: M, matches: Matches, rounds: int = ROUNDS) -> Fit[M]:
         for length in (1.5, 0.8, 0.2):
             trial = model.moved(length * step)
             trial_errors = trial.errors(matches)
-            if _support(trial_errors) > before:
-                model, errors, support = trial, trial_errors, _support(trial_errors)
+            if (reached := _support(trial_errors, weights)) > before:
+                model, errors, support = trial, trial_errors, reached
                 break
         if support - before < 0.02:
             break

@@ -79,6 +79,17 @@ def colmap_camera(name: str, values: list[float]) -> Camera:
     return Camera(fx, fy, cx - 0.5, cy - 0.5, tuple(distortion), lens, (int(width), int(height)))
 
 
+def to_colmap(camera: Camera) -> tuple[str, list[float]]:
+    """The name of the simplest of COLMAP's models that holds `camera`, and its parameters."""
+    used = np.trim_zeros(list(camera.distortion), "b")
+    lenses = ("radial", "opencv") if camera.model == "radial" else (camera.model,)
+    for name, (focals, count, lens) in COLMAP_MODELS.items():
+        if lens in lenses and count >= len(used) and (focals == 2 or camera.fx == camera.fy):
+            centre, padding = [camera.cx + 0.5, camera.cy + 0.5], [0.0] * (count - len(used))
+            return name, [*(camera.fx, camera.fy)[:focals], *centre, *used, *padding]
+    raise InputError("COLMAP has no camera model with OpenCV's thin prism or tilt coefficients")
+
+
 def from_mapping(given: Mapping, strict: bool) -> Camera:
     """From a parsed file, which may hold other things too, or if `strict` a camera and no more."""
     values: dict[str, Any] = {}

@@ -3,18 +3,22 @@
 import csv
 import importlib.util
 import json
+import os
+import pickle
 import shutil
 import sys
 from pathlib import Path
 
+import cv2
 import numpy as np
 import PIL.Image
 import pytest
-from scenes import SHARED, about_centre, grey, warped
+from scenes import DATA, SHARED, about_centre, grey, warped
 from views import CAMERA, photograph, quaternion, write_tum
 
 import tiepoint
-from tiepoint.evaluation import metrics
+from tiepoint.core.locks import locked
+from tiepoint.evaluation import entrants, metrics
 from tiepoint.evaluation.conditions import NOISES, add_noise, read_conditions
 from tiepoint.evaluation.datasets import read_dataset
 from tiepoint.evaluation.trial import Trial
@@ -106,6 +110,27 @@ def test_planar_layouts_are_recognised(planar, layout, pairs):
     assert row["score"] > 90
 
 
+def test_flow_is_scored_against_true_disparity(run):
+    Path("set/motorcycle").mkdir(parents=True)
+    window = np.s_[100:340, 200:560]
+    for k, side in enumerate(("left", "right")):
+        PIL.Image.fromarray(grey(side)[window]).save(f"set/motorcycle/im{k}.png")
+    true = np.array(PIL.Image.open(DATA / "motorcycle_disparity.png"))[window] / np.float32(32)
+    cv2.imwrite("set/motorcycle/disp0GT.pfm", np.where(true > 0, true, np.inf))
+    flow = tiepoint.match("set/motorcycle/im0.png", "set/motorcycle/im1.png", dense=True).flow
+    errors = np.hypot(flow[..., 0] + true, flow[..., 1])[
+        (true > 0) & (true <= np.arange(360) + 0.5)
+    ]
+
+    clean, turned = tiepoint.evaluate("set", conditions="clean,rotate:40").rows
+    shares = [100 * np.mean(errors < limit) for limit in (0.5, 1, 3)]
+    assert list(clean["within"].values()) == pytest.approx(shares, abs=0.01)
+    assert clean["score"] == pytest.approx(np.mean(shares), abs=0.01)
+    assert min(clean["score"], turned["score"], clean["certain_right"]) > 60
+    status, out, _ = run("eval", "set", "--max-shift=0.01", "-o", "out")
+    assert (status, "0.0 / 0.0 / 0.0" in out) == (0, True)
+
+
 def test_the_truth_follows_every_condition(posed, planar):
     for dataset in (posed / "jsonl", planar / "oxford"):
         rows = tiepoint.evaluate(
@@ -169,8 +194,111 @@ def test_a_grid_writes_its_files_and_resumes(run, planar, monkeypatch):
 
 def test_other_files_are_not_overwritten(run, planar):
     Path("results.csv").write_text("mine")
+    Path("store/trials").mkdir(parents=True)
     assert run("eval", "oxford", "-o", ".")[0] == 2
     assert Path("results.csv").read_text() == "mine"
+
+
+def test_plots_are_never_scored_and_the_store_may_be_deleted(planar):
+    pytest.importorskip("matplotlib")
+    folder = planar / "pictures"
+    for out in (folder / "scores", folder, folder):
+        assert tiepoint.evaluate(folder, methods="fast", out=out).rows[0]["pairs"] == 3
+        shutil.rmtree(out / "store")
+
+
+def test_a_folder_serves_one_run_at_a_time(planar):
+    with locked(planar / "out"), pytest.raises(tiepoint.InputError, match="another run"):
+        tiepoint.evaluate(planar / "oxford", out=planar / "out")
+
+
+def test_changed_code_or_options_are_measured_again(planar, monkeypatch):
+    def stored(**options):
+        tiepoint.evaluate(planar / "oxford", methods="fast", out=planar / "out", **options)
+        return len(list(planar.glob("out/store/trials/*/*")))
+
+    monkeypatch.setattr("tiepoint.evaluation.outputs.available", lambda _: False)
+    assert [stored(), stored(), stored(min_confidence=0.6)] == [1, 1, 2]
+    monkeypatch.setattr(entrants, "_code_digest", lambda: "edited")
+    assert stored() == 3
+
+
+def test_the_options_of_match_reach_every_method(run, planar):
+    def rows(*options):
+        return json.loads(run("eval", "oxford", "--json", *options)[1])
+
+    near, far = rows("--methods=fast,fast:max_shift=500.0", "--max-shift=1")
+    assert (near["failed"], far["failed"]) == (1, 0)
+    [row] = rows("--preset=fast", "--max-points=20")
+    assert (row["method"], row["tie_points"]) == ("fast", 20)
+    first, second = rows("--method=fast:augment=flip,turn:30,orb", "--model=similarity")
+    assert (first["method"], second["method"]) == ("fast:augment=flip,turn:30", "orb")
+    assert first["median_error"] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("layout", "option", "cause"),
+    [
+        ("tum", {"camera": "absent.json"}, "No such file"),
+        ("jsonl", {"camera": "absent.json"}, "serves only"),
+        ("jsonl", {"images": "absent"}, "no folder"),
+        ("jsonl", {"images": "."}, "serves only"),
+    ],
+)
+def test_a_camera_or_folder_is_used_or_refused(posed, layout, option, cause):
+    with pytest.raises(tiepoint.InputError, match=cause):
+        tiepoint.evaluate(posed / layout, **option)
+
+
+def test_quarter_turns_go_as_in_superglue(posed):
+    [pair] = read_dataset(posed / "list")
+    for image, path, turns in zip(pair.load().images, "ab", (1, 3), strict=True):
+        true = np.rot90(PIL.Image.open(posed / f"list/images/{path}.jpg"), turns)
+        assert np.abs(image.pixels.astype(int) - true).mean() < 1
+
+
+@pytest.mark.parametrize("kind", ["calibrated", "views", "npz", "pickle"])
+def test_megadepth_as_glue_factory_and_loftr_hold_it(posed, tmp_path, kind):
+    [pair] = read_dataset(posed / "jsonl")
+    R, t, K = pair.truth.R, pair.truth.t, CAMERA.K
+    within = "Undistorted_SfM/0015/images"
+    a, b = f"{within}/a.jpg", f"{within}/b.jpg"
+    images = tmp_path / ("images" if kind in ("calibrated", "views") else "")
+    shutil.copytree(posed / "jsonl/images", images / within)
+    with pytest.raises(tiepoint.InputError, match="no list of pairs"):
+        read_dataset(tmp_path)
+
+    if kind == "calibrated":
+        (tmp_path / "pairs_calibrated.txt").write_text(f"{a} {b} {spaced(K, K, R, t)}")
+    elif kind == "views":
+        lens = "PINHOLE 480 480 600 600 240 240"
+        views = f"{a} {spaced(np.eye(3), [0, 0, 0])} {lens}\n{b} {spaced(R, t)} {lens}"
+        (tmp_path / "views.txt").write_text(views)
+        (tmp_path / "pairs.txt").write_text(f"{a} {b}")
+    else:
+        motion = np.vstack([np.column_stack([R, t]), [0, 0, 0, 1]])
+        scene = {
+            "image_paths": np.array([None, a, b]),
+            "intrinsics": np.array([None, K, K], object),
+            "poses": np.array([None, np.eye(4), np.asfortranarray(motion)], object),
+            "pair_infos": np.array([((np.int64(1), 2), np.float64(0.2), np.zeros(4))], object),
+        }
+        (path := tmp_path / "scene_info/0015_0.1_0.3.npz").parent.mkdir()
+        np.savez(path, **scene) if kind == "npz" else path.write_bytes(pickle.dumps(scene, 5))
+    [found] = read_dataset(tmp_path)
+    assert (found.image0, found.image1) == (images / a, images / b)
+    assert np.allclose(found.truth.F, pair.truth.F)
+
+
+def test_a_scene_file_runs_no_code(tmp_path):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "0015_0.1_0.3.npz").write_bytes(pickle.dumps({"image_paths": Call()}))
+    with pytest.raises(tiepoint.InputError, match="mkdir"):
+        read_dataset(tmp_path)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_pair_that_fails_is_counted(run, planar):

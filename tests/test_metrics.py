@@ -40,7 +40,9 @@ def test_auc_exactly_and_by_trapezoids():
 
 
 def test_the_interval_of_a_coin():
-    low, high = metrics.interval(np.array([0, np.inf] * 50), "essential")
+    low, high = metrics.interval(
+        np.array([0, np.inf] * 50), lambda e: metrics.score(e, "essential")
+    )
     assert (low, high) == pytest.approx((50 - 9.8, 50 + 9.8), abs=1.5)
 
 

@@ -1,16 +1,27 @@
 """`tiepoint eval` and `tiepoint submit`."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Unpack
 
 import typer
 
 from tiepoint.cli.options import option, search_options
-from tiepoint.core.options import SearchOptions
+from tiepoint.core.options import Options, SearchOptions
 
 MAX_FAULTS_SHOWN = 10
 
 
+def _grid_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Every option of a search but the two whose flags are other names for the grid's lists."""
+    signature = inspect.signature(command := search_options(command))
+    kept = [p for p in signature.parameters.values() if p.name not in ("method", "filter")]
+    command.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
+    return command
+
+
+@_grid_options
 def evaluate(
     dataset: Annotated[
         Path, typer.Argument(metavar="DATASET", help="A benchmark, or a folder of pictures.")
@@ -45,23 +56,21 @@ def evaluate(
     ] = None,
     limit: Annotated[int | None, option("N", "The most pairs to take from each scene.")] = None,
     layout: Annotated[
-        str,
-        option(
-            "NAME", "auto, jsonl, hpatches, oxford, tum, imc, webcam, colmap, list or pictures."
-        ),
+        str, option("NAME", "Such as hpatches, tum, list or pictures, if it cannot be told.")
     ] = "auto",
     images: Annotated[
         Path | None, option("DIR", "The images of a pair list or a COLMAP model.")
     ] = None,
     step: Annotated[int, option("N", "The frames between those of a pair, in TUM's layout.")] = 10,
     camera: Annotated[str | None, option("CAMERA", "That of a sequence in TUM's layout.")] = None,
-    weights: Annotated[Path | None, option("DIR", "As for match.")] = None,
-    device: Annotated[str, option("NAME", "As for match.")] = "cpu",
-    seed: Annotated[int, option("N", "As for match.")] = 0,
+    model: Annotated[
+        str | None, option("NAME", "What to estimate, if not what the truth is.")
+    ] = None,
     out: Annotated[
         Path | None, option("DIR", "For CSV, JSON and plots, and to resume from.", "--out", "-o")
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
+    **options: Unpack[Options],
 ) -> None:
     """Score methods on a benchmark, or on warps of your own pictures."""
     import tiepoint
@@ -72,8 +81,8 @@ def evaluate(
     with compile_notice(), progress_bars() as progress:
         found = tiepoint.evaluate(
             dataset,
-            methods=methods or "default",
-            filters=filters or "auto",
+            methods=methods or None,
+            filters=filters or None,
             conditions=conditions or "clean",
             protocol=protocol,
             detail=detail,
@@ -83,11 +92,10 @@ def evaluate(
             images=images,
             step=step,
             camera=camera,
-            weights=weights,
-            device=device,
-            seed=seed,
+            model=model,
             out=out,
             progress=progress,
+            **options,
         )
     _report(
         "counted as failed", [record["reason"] for record in found.records if "ms" not in record]

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 
 from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.evaluation.metrics import THRESHOLDS
+from tiepoint.evaluation.outputs import PLOTS
 from tiepoint.evaluation.summary import KEYS, Record
 
-NAMES = ("scores", "recall", "precision-recall", "confusion")
 MAX_PANELS = 24
 
 
@@ -43,9 +43,9 @@ def _panels(path: Path, titles: Sequence[str], x: str, y: str) -> Iterator[dict[
 
 
 def draw_charts(rows: Sequence[Record], records: Sequence[Record], folder: Path) -> None:
-    """Write a PNG for each of NAMES that the rows have figures for."""
+    """Write a PNG for each of PLOTS that the rows have figures for."""
     make_folder(folder)
-    scores, recall, curves, confusion = (folder / f"{name}.png" for name in NAMES)
+    scores, recall, curves, confusion = (folder / name for name in PLOTS)
     for earlier in (curves, confusion):
         earlier.unlink(missing_ok=True)
     lines: dict[tuple[str, str], list] = defaultdict(list)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tiepoint.core.errors import InputError, check_choice
-from tiepoint.evaluation import imc, planar, posed
+from tiepoint.evaluation import imc, planar, posed, stereo
 from tiepoint.evaluation.pairs import Pair
 from tiepoint.io.lines import read_lines
 
@@ -22,8 +22,13 @@ MARKS = {
     "imc": ("calibration.csv", "pair_covisibility.csv"),
     "webcam": ("test/image_color",),
     "colmap": ("points3D.bin", "points3D.txt"),
+    "stereo": tuple(names[2] for names in stereo.FILES),
+    "views": ("views.txt",),
     "list": ("*pairs*.txt",),
+    "loftr": ("[0-9][0-9][0-9][0-9]_*_*.npz",),
 }
+# Folders of published benchmarks, whose pictures mean nothing without their lists.
+UNLISTED = ("Undistorted_SfM", "phoenix", "scene[0-9][0-9][0-9][0-9]_[0-9][0-9]")
 LAYOUTS = ("auto", *MARKS, "pictures")
 DEPTH = 2  # of folders below the dataset, in which its scenes are sought
 
@@ -34,42 +39,55 @@ def read_dataset(
     images: Path | None = None,
     step: int = 10,
     camera: Any = None,
-    leave_out: Iterable[Path] = (),
 ) -> list[Pair]:
     """The pairs of a file, of a scene's folder, or of all the scenes in a folder."""
     check_choice("layout", layout, LAYOUTS)
     dataset = Path(os.path.abspath(dataset))
     if dataset.is_file():
-        scenes = [
-            (
-                "jsonl" if dataset.suffix.lower() == ".jsonl" or layout == "jsonl" else "list",
-                dataset,
-            )
-        ]
+        by_suffix = {".jsonl": "jsonl", ".npz": "loftr"}.get(dataset.suffix.lower(), "list")
+        scenes = [(layout if layout in ("jsonl", "loftr", "list") else by_suffix, dataset)]
     elif dataset.is_dir():
         scenes = [] if layout == "pictures" else _scenes(dataset, layout, DEPTH)
     else:
         raise InputError(f"there is no file or folder {dataset}")
     if not scenes and layout not in ("auto", "pictures", "webcam"):
         raise InputError(f"found no {MARKS[layout][0]} in {dataset}")
+    if not scenes and layout == "auto":
+        patterns = ("*/" * depth + name for depth in range(DEPTH + 1) for name in UNLISTED)
+        if part := next((path for pattern in patterns for path in dataset.glob(pattern)), None):
+            raise InputError(
+                f"{part} is from MegaDepth or ScanNet, but no list of pairs is with it: name the "
+                "list and give this folder as its images, or force the layout pictures"
+            )
+    kinds = {kind for kind, _ in scenes}
+    if images is not None and not images.is_dir():
+        raise InputError(f"there is no folder of images {images}")
+    if images is not None and not kinds & {"list", "views", "loftr", "colmap"}:
+        raise InputError(f"images serves only lists of pairs and COLMAP's models, not {dataset}")
+    if camera is not None and "tum" not in kinds:
+        raise InputError(f"camera serves only sequences in TUM's layout, not {dataset}")
 
     def read(kind: str, path: Path) -> Iterable[Pair]:
         match kind:
             case "jsonl":
                 return posed.manifest(path if path.is_file() else path / "pairs.jsonl")
             case "list":
-                return posed.pair_list(path, images or path.parent)
+                return posed.pair_list(path, images)
+            case "views":
+                return posed.posed_views(path, images)
+            case "loftr":
+                return posed.loftr_scene(path, images)
             case "tum":
                 return posed.tum(path, step, camera)
             case "colmap":
                 return posed.colmap(path, images or _colmap_images(path))
-            case "pictures":
-                return planar.pictures(path, list(leave_out))
         return {
             "hpatches": planar.hpatches,
             "oxford": planar.oxford,
             "webcam": planar.webcam,
             "imc": imc.scene,
+            "stereo": stereo.scene,
+            "pictures": planar.pictures,
         }[kind](path)
 
     scenes = scenes or [("webcam" if layout == "webcam" else "pictures", dataset)]
@@ -83,6 +101,8 @@ def _scenes(folder: Path, layout: str, depth: int) -> list[tuple[str, Path]]:
         if layout in ("auto", kind) and (
             found := sorted(path for mark in marks for path in folder.glob(mark))
         ):
+            if kind == "loftr":
+                return [(kind, path) for path in found]
             if kind != "list":
                 return [(kind, folder)]
             # Lists of names alone, as hloc's, hold no truth.

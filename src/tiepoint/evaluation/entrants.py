@@ -1,24 +1,28 @@
 """The methods and filters of a grid, from how users name them."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from tiepoint.core.digests import digest
+from tiepoint.core.digests import digest, file_digest
 from tiepoint.core.errors import InputError, check_choice
+from tiepoint.core.options import Options, declared
 from tiepoint.evaluation.trial import Trial
 from tiepoint.features.network import NETWORK_FILE
 from tiepoint.geometry.estimate import MODELS
 from tiepoint.matchers.registry import published_networks
 from tiepoint.pipeline.plan import plan_search
-from tiepoint.pipeline.presets import PRESETS
+from tiepoint.pipeline.policy import PRESETS
 
-OPTIONS = ("preset", "method", "filter", "ensemble", "augment", "weights", "device", "model")
+OPTIONS = (*declared(Options), "model")
+_AUGMENTATION = re.compile(r"(flip|turn|scale|shear)[01]?(:|$)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,32 +36,33 @@ class Entrant:
 
 
 def listed(option: str, given: Any) -> list[Any]:
-    """One item or a list, with its text split at commas."""
-    parts = given if isinstance(given, list | tuple) else [given]
-    found = [
-        word
-        for part in parts
-        for word in (
-            [w.strip() for w in part.split(",") if w.strip()] if isinstance(part, str) else [part]
-        )
-    ]
+    """One item or a list, with its text split at the commas that are not within an `augment=`."""
+    found: list[Any] = []
+    for part in given if isinstance(given, list | tuple) else [given]:
+        if not isinstance(part, str):
+            found.append(part)
+            continue
+        for k, word in enumerate(filter(None, map(str.strip, part.split(",")))):
+            if k and re.search(r":augment=[^=]*$", found[-1]) and _AUGMENTATION.match(word.lower()):
+                word = f"{found.pop()},{word}"
+            found.append(word)
     if not found or (option != "methods" and not all(isinstance(word, str) for word in found)):
         raise InputError(f"{option} must be one name or more")
     return found
 
 
 def read_entrants(
-    methods: Any, filters: Any, weights: Any, device: str, seed: int, trial: Callable[..., Trial]
+    methods: Any, filters: Any, options: Mapping[str, Any], trial: Callable[..., Trial]
 ) -> list[Entrant]:
-    """Every method with every filter, checked and loaded."""
+    """Every method with every filter, checked and loaded. `options` serve where it has none."""
     named: dict[str, dict[str, Any]] = {}
     for name, own in map(_options, listed("methods", methods)):
         if named.setdefault(name, own) != own:
             raise InputError(f"two methods are named {name}: give mappings with a name each")
     published = {name for name, own in named.items() if published_networks(own.get("method"))}
-    found = []
+    found, weights = [], options.get("weights")
     for (name, own), keep in product(named.items(), listed("filters", filters)):
-        shared = {"weights": weights, "device": device, "filter": keep, "seed": seed}
+        shared = {**options, "filter": keep}
         if published and name not in published:  # what is meant for those is not for ours
             shared |= {
                 "device": "cpu",
@@ -74,7 +79,7 @@ def _options(method: Any) -> tuple[str, dict[str, Any]]:
         name, own = (
             method,
             {"preset" if head in PRESETS else "method": head}
-            | dict(part.split("=", 1) for part in rest),
+            | {key: _value(key, text) for key, text in (part.split("=", 1) for part in rest)},
         )
     else:
         own = dict(method) if isinstance(method, Mapping) else {"method": method}
@@ -84,13 +89,30 @@ def _options(method: Any) -> tuple[str, dict[str, Any]]:
     return name, {check_choice("option of a method", key, OPTIONS): own[key] for key in own}
 
 
+def _value(option: str, text: str) -> object:
+    """An option's value from its text, which for a number or a switch is as in JSON."""
+    field = declared(Options).get(option)
+    if not (field and {field[1].typed, *get_args(field[1].typed)} & {int, float, bool}):
+        return text
+    try:
+        return json.loads(text.lower()) if text.isalpha() or text.isdigit() else float(text)
+    except ValueError as error:
+        raise InputError(f"the option {option} of a method cannot be {text!r}") from error
+
+
 def _entrant(name: str, options: dict[str, Any], trial: Callable[..., Trial]) -> Entrant:
     model = options.pop("model", None)
     plan = plan_search(**options).without_files()
     made = trial(plan, model and check_choice("model", model, MODELS))
     checks = [plain(check.maps) for check in made.consistency]
-    key = digest(plan.digest(), model, made.protocol, made.detail, checks)
+    key = digest(_code_digest(), plan.digest(), model, made.protocol, made.detail, checks)
     return Entrant(name, options["filter"], made, key)
+
+
+@cache
+def _code_digest() -> str:
+    """A name for the package's source, which in a checkout changes while its version does not."""
+    return digest(*map(file_digest, sorted(Path(__file__).parent.parent.rglob("*.py"))))
 
 
 def plain(values: Sequence[Any]) -> list[Any]:

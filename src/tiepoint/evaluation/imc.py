@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
 from tiepoint.core.atomic import check_target
 from tiepoint.core.camera import Camera
 from tiepoint.core.errors import InputError
+from tiepoint.core.options import Options, takes_options
 from tiepoint.evaluation.pairs import Pair, as_stored, between
 from tiepoint.evaluation.posed import at, rotation
 from tiepoint.io.tables import numbers, read_columns, write_table
@@ -53,12 +54,14 @@ def scene(folder: Path) -> Iterator[Pair]:
             )
 
 
+@takes_options
 def submit(
     dataset: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
+    model: str = "fundamental",
     progress: Callable[[str, int, int], None] | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> dict[str, str]:
     """Write the submission for the test.csv `dataset`, or the folder that holds it, to `out`.
 
@@ -78,7 +81,6 @@ def submit(
         samples[name] = [table.parent / "test_images" / batch / f"{image}.png" for image in images]
     if not any(path.exists() for paths in samples.values() for path in paths):
         raise InputError(f"none of the images of {table} is in {table.parent / 'test_images'}")
-    options.setdefault("model", "fundamental")
     rows, failures = [], {}
     for name, paths in samples.items():
         F = None
@@ -87,7 +89,7 @@ def submit(
         except InputError as error:
             reason = str(error)
         else:
-            result = match(first, second, **options)
+            result = match(first, second, model=model, **options)
             F, reason = result.F, result.reason
         if F is None:
             failures[name], F = reason, np.zeros(9)

@@ -1,12 +1,15 @@
 """Errors of one answer, and scores of many. A failure's error is infinite."""
 
+from collections.abc import Callable
+
 import cv2
 import numpy as np
 
 from tiepoint.core.transforms import homogeneous, transform
 from tiepoint.evaluation.pairs import Truth
 
-THRESHOLDS = {"essential": (5, 10, 20), "homography": (3, 5, 10)}  # degrees, and px
+# In degrees for poses, and otherwise in px.
+THRESHOLDS = {"essential": (5, 10, 20), "homography": (3, 5, 10), "flow": (0.5, 1, 3)}
 IMC_DEGREES, IMC_METRES = np.linspace(1, 10, 10), np.geomspace(0.2, 5, 10)
 RIGHT_PX = 3.0
 GRID = 48
@@ -53,7 +56,11 @@ def corner_error(H: np.ndarray, true: np.ndarray, size0: tuple[int, int]) -> flo
 
 
 def match_errors(points0: np.ndarray, points1: np.ndarray, truth: Truth) -> np.ndarray:
-    """(N,) px from the truth: in image 1 under H, or the mean distance from the epipolar lines."""
+    """(N,) px from the truth: in image 1, or for a pose the mean distance to epipolar lines."""
+    if truth.targets is not None:
+        nearest = np.rint(points0).clip(0, np.subtract(truth.targets.shape[1::-1], 1))
+        x, y = nearest.astype(int).T
+        return np.nan_to_num(np.linalg.norm(truth.targets[y, x] - points1, axis=1), nan=np.inf)
     if truth.H is not None:
         return np.nan_to_num(
             np.linalg.norm(transform(truth.H, points0) - points1, axis=1), nan=np.inf, posinf=np.inf
@@ -102,10 +109,10 @@ def score(errors: np.ndarray, model: str, trapezoids: bool = False) -> float:
     return float(np.mean([auc(errors, threshold, trapezoids) for threshold in THRESHOLDS[model]]))
 
 
-def interval(errors: np.ndarray, model: str, trapezoids: bool = False) -> tuple[float, float]:
-    """The 95% interval of `score`, by resampling the pairs."""
+def interval(values: np.ndarray, figure: Callable[[np.ndarray], float]) -> tuple[float, float]:
+    """The 95% interval of a `figure` of the pairs' `values`, by resampling the pairs."""
     rng = np.random.default_rng(0)
-    scores = [score(rng.choice(errors, len(errors)), model, trapezoids) for _ in range(RESAMPLES)]
+    scores = [figure(rng.choice(values, len(values))) for _ in range(RESAMPLES)]
     low, high = np.percentile(scores, [2.5, 97.5])
     return float(low), float(high)
 

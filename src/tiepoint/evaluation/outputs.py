@@ -1,18 +1,25 @@
 """What an evaluation returns, and its files."""
 
 import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tiepoint.collection.store import Store
-from tiepoint.core.atomic import atomic_path, make_folder
+from tiepoint.core.atomic import atomic_path
 from tiepoint.core.errors import InputError
 from tiepoint.core.extras import available
+from tiepoint.core.locks import locked
 from tiepoint.evaluation.summary import Record
 from tiepoint.io.tables import write_table
 
 OUTPUTS = ("results.json", "results.csv", "pairs.csv")
+PLOTS = ("scores.png", "recall.png", "precision-recall.png", "confusion.png")
+_OUR_START = re.compile(rb'\[\{"method": .*?, "filter": |"method","filter","condition","model",')
 
 
 @dataclass(frozen=True)
@@ -27,14 +34,30 @@ class Evaluation:
         return json.dumps(json.loads(json.dumps(self.rows), parse_constant=lambda _: None))
 
 
-def claim_folder(folder: Path) -> Store:
-    """The store in an output folder, whose other files must be ours to replace."""
-    if not (folder / "store" / "trials").is_dir():
-        for path in (*(folder / name for name in OUTPUTS), *folder.glob("plots/*.png")):
-            if path.exists():
-                raise InputError(f"{path} is not from an evaluation, and would be overwritten")
-    make_folder(folder / "store" / "trials")
-    return Store(folder / "store")
+def _is_ours(table: Path) -> bool:
+    """Whether a file starts as every version has written one of OUTPUTS."""
+    try:
+        with table.open("rb") as file:
+            return _OUR_START.match(file.read(1000)) is not None
+    except OSError:
+        return False
+
+
+def is_plot(path: Path) -> bool:
+    """Whether a picture is one of an evaluation's plots."""
+    named = path.parent.name == "plots" and path.name in PLOTS
+    return named and _is_ours(path.parent.parent / OUTPUTS[0])
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[Store]:
+    """The store of an output folder, for this run alone. The files it will write must be ours."""
+    tables, plots = [folder / name for name in OUTPUTS], [folder / "plots" / name for name in PLOTS]
+    for path in tables + plots:
+        if os.path.lexists(path) and not (is_plot(path) or _is_ours(path)):
+            raise InputError(f"{path} is not from an evaluation, and would be overwritten")
+    with locked(folder):
+        yield Store(folder / "store")
 
 
 def _flat(values: Any, prefix: str = "") -> Record:

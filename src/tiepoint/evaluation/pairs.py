@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from tiepoint.core.camera import Camera
+from tiepoint.core.errors import InputError
 from tiepoint.core.image import Image
 from tiepoint.core.transforms import affine, corners, cross_matrix, turn
 from tiepoint.io.cameras import read_camera
@@ -17,11 +18,13 @@ from tiepoint.io.pictures import stored_exif
 from tiepoint.pipeline.augmentation import onto_canvas, warp
 
 SYNTHETIC_SIDE = 1024
+DISPARITY_PER_PX = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Truth:
-    """x1 ~ H x0; or else X1 = R X0 + t between two cameras, with `t` in metres if `metric`."""
+    """x1 ~ H x0; or else X1 = R X0 + t between two cameras, with `t` in metres if `metric`; or
+    else the (H, W, 2) `targets` in image 1 of image 0's pixels, NaN where they are not seen."""
 
     H: np.ndarray | None = None
     R: np.ndarray | None = None
@@ -29,17 +32,18 @@ class Truth:
     camera0: Camera | None = None
     camera1: Camera | None = None
     metric: bool = False
+    targets: np.ndarray | None = None
 
     @property
     def model(self) -> str:
-        """What `match` is asked to estimate."""
-        return "homography" if self.R is None else "essential"
+        """What is scored: homography, essential or flow."""
+        return "essential" if self.R is not None else "flow" if self.H is None else "homography"
 
     @property
     def pose(self) -> tuple[Camera, Camera, np.ndarray, np.ndarray]:
         """camera0, camera1, R and t, of a truth that has them."""
         if not (self.camera0 and self.camera1) or self.R is None or self.t is None:
-            raise TypeError("this truth is a homography")
+            raise TypeError("this truth is not a pose")
         return self.camera0, self.camera1, self.R, self.t
 
     @property
@@ -76,6 +80,9 @@ class Case:
         truth = self.truth
         if truth.H is not None:
             truth = replace(truth, H=A @ truth.H if side else truth.H @ np.linalg.inv(A))
+        elif truth.targets is not None:
+            assert side, "only image 1 of a stereo pair is ever changed"
+            truth = replace(truth, targets=truth.targets @ A[:2, :2].T + A[:2, 2])
         else:
             camera, (R, t) = truth.pose[:2][side], truth.pose[2:]
             roll = np.eye(3) if roll is None else roll
@@ -120,7 +127,8 @@ class Case:
 class Pair:
     """Without an `image1`, the second image is a random warp of the first, drawn from the `id`.
 
-    `turns` are clockwise quarter turns that each image is to be given before matching.
+    `turns` are counter-clockwise quarter turns that each image is given before matching.
+    `disparity` has the files of a stereo pair's true disparity, and of any mask of what is seen.
     """
 
     id: str
@@ -129,6 +137,7 @@ class Pair:
     image1: Path | None
     truth: Truth
     turns: tuple[int, int] = (0, 0)
+    disparity: tuple[Path, ...] = ()
 
     def generator(self, purpose: str) -> np.random.Generator:
         """Random numbers that depend on nothing but the pair and the `purpose`."""
@@ -141,11 +150,13 @@ class Pair:
         if self.image1 is None:
             return _warped(read_image(self.image0), self.generator("warp"))
         case = Case((as_stored(self.image0), as_stored(self.image1)), self.truth)
+        if self.disparity:
+            return replace(case, truth=Truth(targets=_targets(self.disparity, case.images[0].size)))
         for side, camera in enumerate((self.truth.camera0, self.truth.camera1)):
             if camera:
                 read_camera(camera, case.images[side])
             if self.turns[side] % 4:
-                case = case.rolled(side, 90 * self.turns[side])
+                case = case.rolled(side, -90 * self.turns[side])
         return case
 
 
@@ -155,6 +166,23 @@ def as_stored(path: Path) -> Image:
     back = {6: 8, 8: 6}.get(orientation, orientation)
     valid = None if image.valid is None else np.ascontiguousarray(upright(image.valid, back))
     return Image(np.ascontiguousarray(upright(image.pixels, back)), valid)
+
+
+def _targets(files: tuple[Path, ...], size: tuple[int, int]) -> np.ndarray:
+    """From floats in px or whole numbers in 1/64 px, and a mask that is 255 for what is seen."""
+    maps = []
+    for path in files:
+        stored = np.fromfile(path, np.uint8)
+        values = cv2.imdecode(stored, cv2.IMREAD_ANYDEPTH) if len(stored) else None
+        if values is None or values.shape != size[::-1]:
+            raise InputError(f"{path} is damaged, or is not of its image's size")
+        maps.append(values)
+    disparity = maps[0] / (1 if maps[0].dtype.kind == "f" else DISPARITY_PER_PX)
+    targets = np.dstack(np.meshgrid(*map(np.arange, size))).astype(float)
+    targets[..., 0] -= disparity
+    hidden = maps[1] != 255 if len(maps) > 1 else targets[..., 0] < -0.5
+    targets[hidden | ~np.isfinite(disparity) | (disparity == 0)] = np.nan
+    return targets
 
 
 def _warped(image: Image, rng: np.random.Generator) -> Case:

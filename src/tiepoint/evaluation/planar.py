@@ -8,6 +8,7 @@ import numpy as np
 
 from tiepoint.collection.photos import picture_names
 from tiepoint.core.errors import InputError
+from tiepoint.evaluation.outputs import is_plot
 from tiepoint.evaluation.pairs import Pair, Truth
 from tiepoint.io.pictures import SUFFIXES
 from tiepoint.io.tables import read_matrix
@@ -53,16 +54,21 @@ def webcam(folder: Path) -> Iterator[Pair]:
     """A fixed camera's first picture against each later one: those of test/image_color, if any."""
     within = folder / "test" / "image_color"
     within = within if within.is_dir() else folder
-    names = picture_names(within, [])
+    names = _own_pictures(within)
     for name in names[1:]:
         yield Pair(
             f"{folder.name}/{name}", folder.name, within / names[0], within / name, Truth(np.eye(3))
         )
 
 
-def pictures(folder: Path, leave_out: list[Path]) -> Iterator[Pair]:
+def _own_pictures(folder: Path) -> list[str]:
+    """Without the plots that any evaluation left in there."""
+    return [name for name in picture_names(folder, []) if not is_plot(folder / name)]
+
+
+def pictures(folder: Path) -> Iterator[Pair]:
     """Each picture against three random warps of itself."""
-    if not (names := picture_names(folder, leave_out)):
+    if not (names := _own_pictures(folder)):
         raise InputError(f"found no dataset and no pictures in {folder}")
     for name in names:
         for k in range(1, WARPS + 1):

@@ -11,7 +11,7 @@ from tiepoint.evaluation.trial import STAGES
 
 KEYS = ("method", "filter", "condition", "model")
 # A pair without one of these has failed at it.
-SHARES = ("precision", "tie_points", "ap", "tracked")
+SHARES = ("precision", "tie_points", "ap", "tracked", "certain")
 MEANS = (
     "ms",
     "frame_ms",
@@ -22,6 +22,7 @@ MEANS = (
     "tracking_error",
     "count_deviation",
     "detection_error",
+    "certain_right",
 )
 
 Record = dict[str, Any]
@@ -53,12 +54,20 @@ def _row(records: Sequence[Record], protocol: str) -> Record:
         column("error", np.inf),
     )
     thresholds = metrics.THRESHOLDS[model]
-    row: Record = {
-        "protocol": protocol,
-        "pairs": len(records),
-        "auc": {str(limit): metrics.auc(errors, limit, trapezoids) for limit in thresholds},
-        "score": metrics.score(errors, model, trapezoids),
-        "interval": list(metrics.interval(errors, model, trapezoids)),
+    row: Record = {"protocol": protocol, "pairs": len(records)}
+    if model == "flow":
+        shares = np.array([record.get("within", [0, 0, 0]) for record in records], float)
+        row["within"] = dict(zip(map(str, thresholds), shares.mean(0).tolist(), strict=True))
+    else:
+        row["auc"] = {str(limit): metrics.auc(errors, limit, trapezoids) for limit in thresholds}
+
+    def score(values: np.ndarray) -> float:
+        return float(values.mean()) if model == "flow" else metrics.score(values, model, trapezoids)
+
+    values = shares.mean(1) if model == "flow" else errors
+    row |= {
+        "score": score(values),
+        "interval": list(metrics.interval(values, score)),
         "failed": int(np.isinf(errors).sum()),
         "unreadable": sum("ms" not in record for record in records),
         "wrong": int((np.isfinite(errors) & (errors > thresholds[-1])).sum()),

@@ -13,10 +13,13 @@ from tiepoint.core.result import Result
 from tiepoint.core.threads import parallel_map
 from tiepoint.evaluation import keypoints, metrics
 from tiepoint.evaluation.pairs import Case, Truth
+from tiepoint.evaluation.stereo import flow_scores
 from tiepoint.geometry.depth import nearest_pose
 from tiepoint.pipeline.alignment import Alignment
 from tiepoint.pipeline.augmentation import Augmentation, augment_images
 from tiepoint.pipeline.conclude import conclude
+from tiepoint.pipeline.densify import densify
+from tiepoint.pipeline.flow import with_flow
 from tiepoint.pipeline.plan import Plan
 from tiepoint.pipeline.prepare import prepare
 
@@ -37,7 +40,7 @@ class Trial:
     consistency: tuple[Augmentation, ...]
 
     def _problem(self, truth: Truth) -> tuple[str, Camera | None, Camera | None]:
-        model = self.model or truth.model
+        model = self.model or truth.model.replace("flow", "auto")
         return (
             (model, None, None) if model == "fundamental" else (model, truth.camera0, truth.camera1)
         )
@@ -58,7 +61,9 @@ class Trial:
                 case = case.resized(side, SHORT_SIDE / min(case.images[side].size))
         truth, problem = case.truth, self._problem(case.truth)
         alignment = self._search(case.images, *problem)
-        result = conclude(alignment, triangulate=False)
+        result = conclude(densify(alignment, self.plan.options["max_points"]), triangulate=False)
+        if truth.targets is not None and result.ok:
+            result = with_flow(result, alignment, None)
         stages = {name: 1e3 * alignment.context.seconds[name] for name in STAGES}
         ms = 1000 * (time.perf_counter() - start)
         stages["other"] = ms - sum(stages.values())
@@ -72,11 +77,12 @@ class Trial:
             "ms": ms,
         }
         record |= {f"{name}_stage_ms": value for name, value in stages.items()}
-        record |= (
-            _planar(result, truth.H, published)
-            if truth.H is not None
-            else _posed(result, alignment, truth, published)
-        )
+        if truth.H is not None:
+            record |= _planar(result, truth.H, published)
+        elif truth.targets is not None:
+            record |= flow_scores(result.flow, result.certainty, truth.targets)
+        else:
+            record |= _posed(result, alignment, truth, published)
         if self.detail and len(self.plan.members) < 2:
             record |= keypoints.inspect(case, self.plan, *problem)
         if self.consistency and truth.H is None:

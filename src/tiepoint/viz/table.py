@@ -17,12 +17,14 @@ COLUMNS: dict[str, Callable[[Row], str]] = {
     "pairs": lambda row: str(row["pairs"]),
     "AUC at 5/10/20 deg": lambda row: " / ".join(f"{row['auc'][k]:.1f}" for k in ("5", "10", "20")),
     "AUC at 3/5/10 px": lambda row: " / ".join(f"{row['auc'][k]:.1f}" for k in ("3", "5", "10")),
+    "within 0.5/1/3 px": lambda row: " / ".join(f"{v:.1f}" for v in row["within"].values()),
     "score (95%)": lambda row: "{:.1f} ({:.1f}-{:.1f})".format(row["score"], *row["interval"]),
     "failed": lambda row: str(row["failed"]),
     "wrong": lambda row: str(row["wrong"]),
     "median R, t deg": lambda row: (
         f"{row['median_rotation_error']:.2f}, {row['median_translation_error']:.2f}"
     ),
+    "certain, of those right": lambda row: f"{row['certain']:.1f}, {row['certain_right']:.1f}",
     "mAA": lambda row: f"{row['maa']:.1f}",
     "precision": lambda row: f"{row['precision']:.1f}",
     "mAP": lambda row: f"{row['map']:.1f}",

@@ -159,7 +159,7 @@ class Folder:
         except InputError:
             return None
         with pycolmap.Database.open(self.staged / "database.db") as database:
-            fit = all(_fits(image, database) for m in models for image in m.images.values())
+            fit = all(_fits(m, image, database) for m in models for image in m.images.values())
         return models[0] if models and fit else None
 
     def set_model_aside(self) -> str | None:
@@ -174,13 +174,20 @@ class Folder:
         return sparse.rename(spare).name
 
 
-def _fits(image: pycolmap.Image, database: pycolmap.Database) -> bool:
+def _fits(
+    model: pycolmap.Reconstruction, image: pycolmap.Image, database: pycolmap.Database
+) -> bool:
     """Whether COLMAP could go on with this image of a model."""
     if not database.exists_image(image.image_id):
         return False
     stored, points = database.read_image(image.image_id), database.read_keypoints(image.image_id)
     ours = stored.name, stored.camera_id, database.read_camera(stored.camera_id).model, len(points)
-    if ours != (image.name, image.camera_id, image.camera.model, image.num_points2D()):
+    if ours != (
+        image.name,
+        image.camera_id,
+        model.cameras[image.camera_id].model,
+        image.num_points2D(),
+    ):
         return False
     sample = range(0, len(points), 1 + len(points) // 100)
     return all(np.abs(image.point2D(i).xy - points[i, :2]).max() < 0.01 for i in sample)

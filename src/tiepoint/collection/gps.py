@@ -105,7 +105,7 @@ def _fit(
     lift = spread * np.array([1.3, 1.7, 2.9])
     places = places + lift
     ransac = pycolmap.RANSACOptions(max_error=spread / 2, random_seed=seed, min_num_trials=100)
-    found = pycolmap.estimate_sim3d_robust(centres, places, ransac)
+    found: Any = pycolmap.estimate_sim3d_robust(centres, places, ransac)
     fit = found and found["tgt_from_src"]
     for _ in range(3):
         if fit is None:

@@ -169,7 +169,7 @@ class Graph:
 
     def mirror_images(self) -> dict[int, int]:
         """The images of each group that mirrors a larger one, each with an image of that one."""
-        labels, found = self.labels(), {}
+        labels, found = self.labels(), dict[int, int]()
         sizes = np.bincount(labels)
         for ends in self.pairs[self.mirrored].tolist():
             kept, mirror = sorted(ends, key=lambda image: (-sizes[labels[image]], labels[image]))
@@ -183,9 +183,8 @@ class Graph:
         numbers[list(images)] = range(len(images))
         kept = self.tried & (numbers[self.pairs] >= 0).all(1)
         graph = copy(self)
-        graph.photos, graph.facts = (
-            [rows[i] for i in images] for rows in (self.photos, self.facts)
-        )
+        graph.photos = [self.photos[i] for i in images]
+        graph.facts = [self.facts[i] for i in images]
         graph.ranks, graph.pairs = self.ranks[list(images)], numbers[self.pairs[kept]]
         for name in ("counts", "tried", "thorough", "mirrored", "still", "matched"):
             setattr(graph, name, getattr(self, name)[kept])

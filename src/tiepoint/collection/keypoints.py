@@ -87,7 +87,7 @@ def _order(graph: Graph, partners: list[list[tuple[int, int]]], start: list[int]
     that tracks can run on unbroken. Each group begins at its best connected image."""
     strengths = [graph.counts[[pair for _, pair in own]].sum() for own in partners]
     # Sorted, and so a heap.
-    waiting = [(0, n, image) for n, image in enumerate(start)]
+    waiting: list[tuple] = [(0, n, image) for n, image in enumerate(start)]
     waiting += sorted((2, (-s, graph.ranks[image]), image) for image, s in enumerate(strengths))
     order: dict[int, None] = {}
     while waiting:

@@ -31,7 +31,7 @@ def write_page(
     for i, (photo, known) in enumerate(zip(graph.photos, graph.facts, strict=True)):
         row = {"name": colmap_name(photo.name), "partners": int(partners[i]), "points": 0}
         if image := posed.get(i):
-            camera, pose = image.camera, image.cam_from_world().inverse()
+            camera, pose = model.cameras[image.camera_id], image.cam_from_world().inverse()
             half = np.array([camera.width, camera.height]) / 2 / camera.mean_focal_length()
             corners = np.column_stack([half * [[-1, -1], [1, -1], [1, 1], [-1, 1]], np.ones(4)])
             row["points"], row["centre"] = image.num_points3D, (pose.translation - middle).tolist()
@@ -55,7 +55,7 @@ def write_page(
         "up": [0, 0, 1] if facts["georeference"] else np.mean(ups, axis=0).tolist(),
         "radius": float(np.quantile(np.linalg.norm(places - middle, axis=1), 0.9)),
         "places": base64.b64encode((places - middle).astype("<f4").tobytes()).decode(),
-        "colours": base64.b64encode(np.uint8([p.color for p in points]).tobytes()).decode(),
+        "colours": base64.b64encode(np.array([p.color for p in points]).tobytes()).decode(),
     }
     page = files(__package__).joinpath("page.html").read_text("utf-8")
     # Escaped, so that no name can end the script.

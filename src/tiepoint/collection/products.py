@@ -84,7 +84,7 @@ def write_transforms(path: Path, model: pycolmap.Reconstruction, images: str) ->
                 "colmap_im_id": image.image_id,
             }
         )
-    lenses = [_lens(image.camera) for image in _in_order(model)]
+    lenses = [_lens(model.cameras[image.camera_id]) for image in _in_order(model)]
     shared = lenses[0] if all(lens == lenses[0] for lens in lenses) else {}
     frames = frames if shared else [a | b for a, b in zip(frames, lenses, strict=True)]
     whole = {"camera_model": lenses[0]["camera_model"], **shared, "ply_file_path": "points.ply"}

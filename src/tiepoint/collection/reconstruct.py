@@ -1,6 +1,7 @@
 """Models from a matched collection. COLMAP's mappers place the cameras with a thin, even choice of
 the longest tracks; all the others are triangulated afterwards."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -75,7 +76,7 @@ def reconstruct(
     report("reconstructing", 0, total)
     database = scratch / "thin.db"
     write_database(database, tracks, cameras, _thinned(tracks))
-    starts = _starts(database, tracks)
+    starts = _starts(database, tracks, fixed)
     if not starts:
         return (
             "the photos show no parallax: the camera turned or stood still, or the scene is too far"
@@ -186,7 +187,7 @@ def _thinned(tracks: Tracks) -> Callable[[int], np.ndarray]:
     return matches_of
 
 
-def _starts(path: Path, tracks: Tracks) -> list[_Start]:
+def _starts(path: Path, tracks: Tracks, fixed: bool) -> list[_Start]:
     """The pairs that have parallax, best first."""
     graph, starts = tracks.graph, []
     with pycolmap.Database.open(path) as database:
@@ -194,19 +195,19 @@ def _starts(path: Path, tracks: Tracks) -> list[_Start]:
             ids = tuple((graph.pairs[pair] + 1).tolist())
             if not database.exists_two_view_geometry(*ids):
                 continue
-            geometry, sides = database.read_two_view_geometry(*ids), []
-            if len(geometry.inlier_matches) < 30:
+            geometry = database.read_two_view_geometry(*ids)
+            first, second = (database.read_camera(database.read_image(i).camera_id) for i in ids)
+            ours, theirs = (database.read_keypoints(i)[:, :2].astype(float) for i in ids)
+            matches, sides = geometry.inlier_matches, (first, ours, second, theirs)
+            if len(matches) < 30 or _only_turned(*sides, matches, fixed):
                 continue
-            for i in ids:
-                sides.append(database.read_camera(database.read_image(i).camera_id))
-                sides.append(database.read_keypoints(i)[:, :2].astype(float))
-            if _only_turned(*sides, geometry.inlier_matches, graph.photos[0].camera is not None):
-                continue
-            if pycolmap.estimate_two_view_geometry_pose(*sides, geometry):
+            if (
+                pycolmap.estimate_two_view_geometry_pose(*sides, geometry)
+                and geometry.cam2_from_cam1
+            ):
                 motion = geometry.cam2_from_cam1.translation
-                forward = abs(motion[2]) / (np.linalg.norm(motion) + 1e-12)
-                degrees = float(np.degrees(geometry.tri_angle))
-                starts.append(_Start(ids, degrees, forward, len(geometry.inlier_matches)))
+                forward = float(abs(motion[2]) / (np.linalg.norm(motion) + 1e-12))
+                starts.append(_Start(ids, math.degrees(geometry.tri_angle), forward, len(matches)))
     starts = [start for start in starts if start.degrees > MIN_DEGREES]
     return sorted(starts, key=lambda start: -min(start.degrees, 16) * start.matches)
 
@@ -309,7 +310,7 @@ def _attempts(
 
 def _thin_copy(earlier: pycolmap.Reconstruction, path: Path, folder: Path) -> Path:
     """Write the model to `folder`, with those points only that the database matches."""
-    model, wanted = pycolmap.Reconstruction(earlier), set()
+    model, wanted = pycolmap.Reconstruction(earlier), set[int]()
     with pycolmap.Database.open(path) as database:
         for pair, geometry in zip(*database.read_two_view_geometries(), strict=True):
             ends = pycolmap.pair_id_to_image_pair(pair)

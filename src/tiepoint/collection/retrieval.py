@@ -58,7 +58,7 @@ class Signatures:
         rows = np.empty((len(numbers), self.width), np.int8)
         for row, number in zip(rows, numbers, strict=True):
             self.file.seek(number * self.width)
-            self.file.readinto(row)
+            self.file.readinto(row.data)
         return rows
 
 

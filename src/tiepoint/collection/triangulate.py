@@ -17,6 +17,7 @@ class _View:
     """A registered image, and the `rows` of all observations that are its."""
 
     image: pycolmap.Image
+    camera: pycolmap.Camera
     rows: slice
     pixels: np.ndarray
 
@@ -34,13 +35,18 @@ def triangulate(
     counts = [len(keypoints[i].tracks) for i in ids]
     starts = np.cumsum([0, *counts])
     views = [
-        _View(model.images[i], slice(*starts[n : n + 2]), keypoints[i].points.astype(float))
-        for n, i in enumerate(ids)
+        _View(
+            image,
+            model.cameras[image.camera_id],
+            slice(start, end),
+            keypoints[image.image_id].points.astype(float),
+        )
+        for image, start, end in zip(map(model.image, ids), starts, starts[1:], strict=False)
     ]
     owners = np.repeat(np.arange(len(ids)), counts)
     tracks = np.unique(np.concatenate([keypoints[i].tracks for i in ids]), return_inverse=True)[1]
     centres = np.array([view.image.projection_center() for view in views])[owners]
-    focals = np.array([view.image.camera.mean_focal_length() for view in views])[owners]
+    focals = np.array([view.camera.mean_focal_length() for view in views])[owners]
     rays = np.concatenate([_rays(view) for view in views])
     used = np.isfinite(rays).all(1)
     rays[~used] = 0
@@ -63,7 +69,7 @@ def triangulate(
 
     lengths = np.bincount(tracks, used)
     mean = np.column_stack([np.bincount(tracks, used * axis) for axis in rays.T])
-    mean /= np.linalg.norm(mean, axis=1, keepdims=True) + 1e-12
+    mean = mean / (np.linalg.norm(mean, axis=1, keepdims=True) + 1e-12)
     wide = np.einsum("ij,ij->i", rays, mean[tracks]) < np.cos(np.radians(min_degrees) / 2)
     sound = (np.bincount(tracks, used & wide) > 0) & (lengths > 1)
     sound &= np.bincount(tracks, used & (errors > tolerance)) == 0
@@ -84,7 +90,7 @@ def triangulate(
 
 def _rays(view: _View) -> np.ndarray:
     """(N, 3) unit directions in the world; NaN where the lens gives none."""
-    flat = np.reshape(view.image.camera.cam_from_img(view.pixels), (-1, 2))
+    flat = np.reshape(view.camera.cam_from_img(view.pixels), (-1, 2))
     rays = np.column_stack([flat, np.ones(len(flat))])
     rays /= np.linalg.norm(rays, axis=1, keepdims=True)
     return rays @ view.image.cam_from_world().rotation.matrix()
@@ -92,8 +98,10 @@ def _rays(view: _View) -> np.ndarray:
 
 def _errors(view: _View, points: np.ndarray) -> np.ndarray:
     """(N,) reprojection errors in px; infinite behind the camera."""
-    projected = view.image.camera.img_from_cam(view.image.cam_from_world() * points)
-    return np.nan_to_num(np.hypot(*(np.reshape(projected, (-1, 2)) - view.pixels).T), nan=np.inf)
+    projected = view.camera.img_from_cam(view.image.cam_from_world() * points)
+    return np.nan_to_num(
+        np.hypot(*(np.asarray(projected).reshape(-1, 2) - view.pixels).T), nan=np.inf
+    )
 
 
 def _intersect(

@@ -23,7 +23,7 @@ def masked_to_object(graph: Graph) -> list[Photo] | None:
     if len(sizes) > 1 or len(graph.photos) < 3 or not graph.stood_still():
         return None
     [size] = sizes
-    small = np.maximum(np.rint(np.multiply(size, SIDE / max(*size, SIDE))), 1).astype(int)
+    small = np.maximum(np.rint(np.multiply(size, SIDE / max(*size, SIDE))), 1).astype(int).tolist()
 
     def thumbnail(photo: Photo) -> np.ndarray:
         grey = recent.get(graph.job, photo).pyramid[0].pixels
@@ -41,7 +41,7 @@ def masked_to_object(graph: Graph) -> list[Photo] | None:
             continue
         mask = cv2.resize(mask, size, interpolation=cv2.INTER_NEAREST_EXACT)
         if (valid := recent.get(graph.job, photo).image.valid) is not None:
-            mask &= valid
+            mask = cv2.bitwise_and(mask, valid)
         with atomic_path(path := folder / f"{photo.key}.png") as partial:
             partial.write_bytes(cv2.imencode(".png", mask)[1].tobytes())
         photos.append(replace(Photo.at(photo.name, photo.path, path), camera=photo.camera))

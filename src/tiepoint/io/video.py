@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -47,7 +48,7 @@ def read_frames(path: Path, report: Callable[[int, int], None]) -> Iterator[Fram
                 raise InputError(f"cannot read {path}: {cause if head else 'the file is empty'}")
             file.seek(0)
             level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
-            capture = cv2.VideoCapture(file, cv2.CAP_FFMPEG, [])
+            capture = cv2.VideoCapture(file, cv2.CAP_FFMPEG, [])  # type: ignore[call-overload]
             cv2.utils.logging.setLogLevel(level)
             try:
                 number, promised = 0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
@@ -65,7 +66,8 @@ def read_frames(path: Path, report: Callable[[int, int], None]) -> Iterator[Fram
 def keyframes(frames: Iterable[Frame]) -> Iterator[Frame]:
     """The first frame that shows anything; then the sharpest of the last few, whenever the view has
     changed enough; and the end. Only one earlier frame is held at a time."""
-    previous, starts = None, np.zeros((0, 2), np.float32)
+    previous: np.ndarray = np.zeros((0, 0), np.uint8)
+    starts: np.ndarray = np.zeros((0, 2), np.float32)
     places, count, credit = starts, 0, 0.0
     best: tuple[float, float, Frame] | None = None
     for frame in frames:
@@ -109,7 +111,7 @@ def _tracked(
     before: np.ndarray, after: np.ndarray, starts: np.ndarray, places: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of the corners that began at `starts` and were at `places`, those that go there and back."""
-    options = {"winSize": (11, 11), "maxLevel": 3}
+    options: dict[str, Any] = {"winSize": (11, 11), "maxLevel": 3}
     moved, found, _ = cv2.calcOpticalFlowPyrLK(before, after, places, None, **options)
     back, _, _ = cv2.calcOpticalFlowPyrLK(after, before, moved, None, **options)
     kept = (found.ravel() > 0) & (np.abs(back - places).max(1) < 1)

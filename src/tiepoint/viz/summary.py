@@ -83,7 +83,7 @@ def summarize_batch(summary: "Summary") -> str:
         lines.append(f"Without a partner: {_some(alone)}.")
     lines += [f"{note[0].upper()}{note[1:]}." for note in summary.notes]
     if place := summary.georeference:
-        misses = {name: np.hypot(*miss[:2]) for name, miss in place.residuals.items()}
+        misses = {name: np.hypot(miss[0], miss[1]) for name, miss in place.residuals.items()}
         used = [miss for name, miss in misses.items() if name not in place.outliers]
         lines += [
             "In metres east, north and up from {:.7f}, {:.7f}, {:.1f} m.".format(*place.origin),

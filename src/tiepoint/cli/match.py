@@ -51,6 +51,7 @@ def match(
     from tiepoint.core import result as results
     from tiepoint.core.atomic import check_target
     from tiepoint.io import clouds
+    from tiepoint.io.cameras import read_camera
     from tiepoint.viz import plot as plots
     from tiepoint.viz import report as reports
     from tiepoint.viz.summary import summarize
@@ -88,9 +89,9 @@ def match(
     if plot:
         plots.save_plot(result, a.image, b.image, plot)
     if report:
-        reports.save_report(
-            report, reports.match_page(result, a.image, b.image, (image0.name, image1.name))
-        )
+        labels = reports.label(image0, band0, page0), reports.label(image1, band1, page1)
+        cameras = [c and read_camera(c, i.image) for c, i in ((camera0, a), (camera1, b))]
+        reports.save_report(report, reports.match_page(result, a.image, b.image, labels, cameras))
     print(result.to_json() if json else summarize(result))
     if depth and result.ok:
         result.save(depth)

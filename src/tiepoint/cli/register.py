@@ -83,7 +83,7 @@ def register(
                 )
             if found and saved:
                 found.save(saved)
-            if found and page:
+            if page:
                 sources = (fixed, band0, page0), (image, band1, page1)
                 reports.save_report(page, reports.registration_page(found, sources))
         except InputError as error:

@@ -12,13 +12,13 @@ import numpy as np
 
 from tiepoint.core.camera import Camera, check_camera
 from tiepoint.core.errors import InputError
-from tiepoint.core.image import Image
+from tiepoint.core.image import CameraLike, Image
 from tiepoint.io.calibrations import colmap_camera, from_mapping
 
 MAX_FILE_BYTES = 10_000_000
 
 
-def read_camera(source: Any, image: Image) -> Camera:
+def read_camera(source: CameraLike, image: Image) -> Camera:
     """The camera of `image`: a Camera, 3×3 matrix, mapping, "fx,fy,cx,cy", "exif" or path."""
     if isinstance(source, Camera):
         camera = source
@@ -45,14 +45,15 @@ def _from_file(path: Path) -> Camera:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"it is over the limit of {MAX_FILE_BYTES:,} bytes")
         text = path.read_text(encoding="utf-8-sig").strip()
-        if text.startswith("{"):
-            return from_mapping(json.loads(text, object_pairs_hook=_unique), strict=False)
+        if text.startswith("{") or (path.suffix.lower() == ".json" and not text.startswith("[")):
+            given = json.loads(text, object_pairs_hook=_unique)
+            return from_mapping(given if isinstance(given, dict) else {}, strict=False)
         if path.suffix.lower() in (".yml", ".yaml", ".xml"):
             return from_mapping(_opencv_storage(text), strict=False)
         return _from_table(text)
     except UnicodeDecodeError as error:
         raise InputError(f"cannot read the camera {str(path)!r}: it is not UTF-8 text") from error
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read the camera {str(path)!r}: {cause}") from error
 
@@ -83,9 +84,11 @@ def _opencv_storage(text: str) -> dict[str, Any]:
 
 
 def _from_table(text: str) -> Camera:
-    """A 3×3 matrix; one row of fx fy cx cy [distortion]; or a line of cameras.txt."""
+    """A 3×3 matrix; one row of fx fy cx cy [distortion], or under a header; or a line of cameras.txt."""
     rows = []
     for line in text.splitlines():
+        if doubtful := re.search(r"^\s*[,;]\s*[-\d]|\(\s*[\d.]+\s*\)", line.partition("#")[0]):
+            raise InputError(f"{doubtful[0]!r} has an empty cell, or a lone number in brackets")
         line = re.sub(r"[\[\]()\"]", " ", line.partition("#")[0]).strip(" \t,;")
         if re.search(r"\d,\d", line) and re.search(r"\d(;|\s+[-+.\d])", line):
             raise InputError(f"{line!r} seems to have decimal commas; write 0.5, not 0,5")
@@ -95,6 +98,8 @@ def _from_table(text: str) -> Camera:
         if len({tuple(row[1:]) for row in rows}) > 1:
             raise InputError(f"it lists {len(rows)} cameras; keep the one line that is meant")
         return colmap_camera(rows[0][1].upper(), _floats(rows[0][2:]))
+    if len(rows) == 2 and len(rows[0]) == len(rows[1]) == len(set(rows[0])) and "fx" in rows[0]:
+        return from_mapping(dict(zip(rows[0], _floats(rows[1]), strict=True)), strict=True)
     numbers = [_floats(row) for row in rows]
     if [len(row) for row in numbers] == [3, 3, 3]:
         return Camera.from_matrix(numbers)

@@ -86,8 +86,9 @@ def fit(
     """
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     network.to(device).train()
-    kernels = [p for p in network.parameters() if p.ndim > 1 and min(p.shape[:2]) > 1]
-    others = [p for p in network.parameters() if all(p is not kernel for kernel in kernels)]
+    free = [p for p in network.parameters() if p.requires_grad]
+    kernels = [p for p in free if p.ndim > 1 and min(p.shape[:2]) > 1]
+    others = [p for p in free if all(p is not kernel for kernel in kernels)]
     optimizers = {
         Muon(kernels, MUON_RATE, weight_decay=0.03): MUON_RATE,
         torch.optim.AdamW(others, ADAM_RATE, betas=(0.9, 0.99), weight_decay=0): ADAM_RATE,

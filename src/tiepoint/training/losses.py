@@ -8,6 +8,7 @@ from tiepoint.training.model import Network, corner_map
 
 SHARPNESS = 20.0  # logits are this times the cosine
 SAME_POINT_PX = 4.5
+DESPAIR = 0.12  # a point counts by its chance to this power, so hopeless ones count less
 CORNER_WEIGHT = 12.0
 TRUST_WEIGHT = 0.5
 _NATIVE_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -27,31 +28,42 @@ def sample(maps: Tensor, points: Tensor, stride: int) -> Tensor:
     return values[:, :, 0].transpose(1, 2)
 
 
+def by_view(values: Tensor, batch: dict[str, Tensor]) -> Tensor:
+    """Values (2B, N, C) at a batch's points, to (2, valid points, C)."""
+    return values.unflatten(0, (-1, 2)).transpose(0, 1).flatten(1, 2)[:, batch["valid"].flatten()]
+
+
+def descriptor_loss(descriptors: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Each point's two-way cross-entropy against all others of the batch, for descriptors
+    (2B, N, C) at its points; and whether it is matched right. Both are (valid points,)."""
+    first, second = F.normalize(by_view(descriptors, batch), dim=2)
+    places = by_view(batch["points"].flatten(0, 1), batch)[0]
+    counts = batch["valid"].sum(1).tolist()
+    same = [torch.cdist(own, own) < SAME_POINT_PX for own in places.split(counts)]
+    rivals = ~torch.block_diag(*same).fill_diagonal_(False)
+    # Cosines are bounded, so one exponential serves both softmaxes.
+    odds = (SHARPNESS * first @ second.T).exp() * rivals
+    true = SHARPNESS * (first * second).sum(1)
+    best = torch.maximum(odds.detach().amax(0), odds.detach().amax(1))
+    entropy = (odds.sum(0).log() + odds.sum(1).log()) / 2 - true
+    return -(-DESPAIR * entropy).expm1() / DESPAIR, (odds.diagonal() >= best).float()
+
+
 def pair_loss(network: Network, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The loss on a batch of `make_sample`s, and the share of points that are matched right."""
     images = batch["images"].flatten(0, 1)[:, None].contiguous(memory_format=torch.channels_last)
     with half_precision(images.device):
         outputs = network(images)
     corners, fine, coarse, trust = (values.float() for values in outputs)
-    points, valid = batch["points"].flatten(0, 1), batch["valid"].flatten()
-
-    def by_view(values: Tensor) -> Tensor:  # (2B, N, C) to (2, valid points, C)
-        return values.unflatten(0, (-1, 2)).transpose(0, 1).flatten(1, 2)[:, valid]
-
+    points = batch["points"].flatten(0, 1)
     descriptors = torch.cat([sample(fine, points, 4), sample(coarse, points, 8)], 2)
-    first, second = F.normalize(by_view(descriptors), dim=2)
-    near = torch.cdist(batch["points"][:, 0], batch["points"][:, 0]) < SAME_POINT_PX
-    ignored = torch.block_diag(*near)[valid][:, valid].fill_diagonal_(False)
-    logits = (SHARPNESS * first @ second.T).masked_fill(ignored, -1e4)
-    truth = torch.arange(len(logits), device=logits.device)
-    matching = (F.cross_entropy(logits, truth) + F.cross_entropy(logits.T, truth)) / 2
+    matching, right = descriptor_loss(descriptors, batch)
 
-    right = ((logits.argmax(1) == truth) & (logits.argmax(0) == truth)).float()
-    predicted = by_view(sample(trust.mean(1, keepdim=True), points, 8))[..., 0]
+    predicted = by_view(sample(trust.mean(1, keepdim=True), points, 8), batch)[..., 0]
     trusting = F.binary_cross_entropy_with_logits(predicted, right.expand(2, -1))
 
     # Peaks matter, not levels: the error's fine detail counts most.
     error = (corner_map(corners) - batch["corners"].flatten(0, 1))[:, None]
-    detail = error - F.avg_pool2d(error, 5, 1, 2)
+    detail = error - F.avg_pool2d(F.avg_pool2d(error, (1, 5), 1, (0, 2)), (5, 1), 1, (2, 0))
     detecting = 0.25 * error.square().mean() + detail.square().mean()
-    return matching + CORNER_WEIGHT * detecting + TRUST_WEIGHT * trusting, right.mean()
+    return matching.mean() + CORNER_WEIGHT * detecting + TRUST_WEIGHT * trusting, right.mean()

@@ -21,6 +21,8 @@ class TurnConv(nn.Module):
     the four copies.
     """
 
+    sources: Tensor
+
     def __init__(
         self, inputs: int, outputs: int, size: int = 3, *, relu: bool = True, norm: bool = True
     ) -> None:
@@ -29,14 +31,19 @@ class TurnConv(nn.Module):
         self.relu = relu
         spread = (1 if norm else 0.1) * (inputs * size * size) ** -0.5
         self.weight = nn.Parameter(spread * torch.randn(outputs // TURNS, inputs, size, size))
+        index = torch.arange(self.weight.numel()).view_as(self.weight)
+        copies = [index.roll(k * (inputs // TURNS), 1).rot90(k, (2, 3)) for k in range(TURNS)]
+        sources = torch.cat(copies).permute(0, 2, 3, 1).flatten()  # channels last, the quick layout
+        self.register_buffer("sources", sources, persistent=False)
         self.gain = nn.Parameter(torch.ones(outputs // TURNS))
         self.bias = nn.Parameter(torch.zeros(outputs // TURNS))
         self.norm = nn.BatchNorm2d(outputs, affine=False, momentum=0.02) if norm else None
 
     def kernel(self) -> Tensor:
         """All four copies, (outputs, inputs, size, size)."""
-        group = self.weight.shape[1] // TURNS
-        return torch.cat([self.weight.roll(k * group, 1).rot90(k, (2, 3)) for k in range(TURNS)])
+        outputs, inputs, size, _ = self.weight.shape
+        copies = self.weight.flatten().index_select(0, self.sources)
+        return copies.view(TURNS * outputs, size, size, inputs).permute(0, 3, 1, 2)
 
     def folded(self) -> tuple[Tensor, Tensor]:
         """Kernel and bias of the one plain convolution that this layer is at inference."""
@@ -50,10 +57,9 @@ class TurnConv(nn.Module):
         return self.kernel() * gain.repeat(TURNS)[:, None, None, None], bias.repeat(TURNS)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and self.norm is not None:
-            kernel = self.kernel().contiguous(memory_format=torch.channels_last)
+        if self.training and self.norm is not None and self.weight.requires_grad:
             x = F.batch_norm(
-                F.conv2d(x, kernel, None, self.stride, self.padding),
+                F.conv2d(x, self.kernel(), None, self.stride, self.padding),
                 self.norm.running_mean,
                 self.norm.running_var,
                 self.gain.repeat(TURNS),
@@ -79,6 +85,8 @@ class Network(nn.Module):
         self.to4 = nn.Sequential(TurnConv(1, 16, 4), TurnConv(16, 32, 4), TurnConv(32, 32))
         self.to8 = nn.Sequential(TurnConv(32, 64, 4), TurnConv(64, 96))
         self.to16 = nn.Sequential(TurnConv(96, 192, 4), TurnConv(192, 192), TurnConv(192, 192))
+        self.deeper = nn.Sequential(TurnConv(192, 192), TurnConv(192, 192, relu=False))
+        nn.init.zeros_(self.deeper[1].gain)  # type: ignore[arg-type]  # so it starts as no change
         self.from16 = TurnConv(192, 96, 1, relu=False)
         self.mix8 = TurnConv(96, 96)
         self.from8 = TurnConv(96, 32, 1, relu=False)
@@ -91,7 +99,8 @@ class Network(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         x4 = self.to4(image)
         x8 = self.to8(x4)
-        context = self.from16(self.to16(x8))
+        x16 = self.to16(x8)
+        context = self.from16(x16 + self.deeper(x16))
         x8 = self.mix8(x8 + F.interpolate(context, scale_factor=2.0, mode="bilinear"))
         x4 = self.mix4(x4 + F.interpolate(self.from8(x8), scale_factor=2.0, mode="nearest"))
         return self.corners(x4), self.fine(x4), self.coarse(x8), self.trust(x8)

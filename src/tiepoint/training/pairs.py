@@ -1,19 +1,21 @@
-"""Training pairs: two renderings of one scene, with true correspondences and corner targets."""
+"""Training pairs: two views of one scene, with true correspondences and corner targets."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
 from tiepoint.core.transforms import turn
 from tiepoint.features.contrast import normalize_contrast
+from tiepoint.features.network import MIN_STRENGTH
 from tiepoint.training import sensors
+from tiepoint.training.multiview import Crops, crop_pair, within
 from tiepoint.training.pictures import Pictures
-from tiepoint.training.rgbd import NOWHERE, real_views
 from tiepoint.training.scenes import Scene, Viewpoint, cast_rays, make_scene, shade
 
-SIDE = 192
-POINTS = 176
+SIDE = 240
+POINTS = 256
 MAX_NOISE = 0.22
 
 
@@ -22,7 +24,7 @@ class Shares:
     """How often a pair is a real aligned one, has one view's tones changed, and is noisy."""
 
     aligned: float = 0.07
-    modality: float = 0.07
+    modality: float = 0.05
     noisy: float = 0.35
 
 
@@ -74,7 +76,7 @@ def lit_scene(
     pictures: Pictures, rng: np.random.Generator, side: int, shares: Shares = USUAL
 ) -> tuple[Scene, list]:
     """A scene, and its lit grey texture as each of the two views sees it."""
-    if pictures.aligned and rng.random() < (0.5 if pictures.even else shares.aligned):
+    if pictures.aligned and rng.random() < shares.aligned:
         pair = pictures.aligned[int(rng.integers(len(pictures.aligned)))]
         size = min(pair[0].shape[:2])
         y, x = (rng.integers(extent - size + 1) for extent in pair[0].shape[:2])
@@ -96,19 +98,6 @@ def lit_scene(
     return scene, [first, second]
 
 
-def render_pair(
-    pictures: Pictures, rng: np.random.Generator, side: int = SIDE, shares: Shares = USUAL
-) -> list[Rendering]:
-    """Two (side, side) views of a new scene, at about the same scale and angle."""
-    wanted = pictures.frames and rng.random() < 1 / (2 + bool(pictures.aligned))
-    if wanted and (real := real_views(pictures.frames, rng, side)):
-        return _sensed([(*view[:2], _grey(view[2], rng)) for view in real], rng, shares)
-    scene, textures = lit_scene(pictures, rng, side, shares)
-    return photograph(
-        scene, textures, _viewpoints(rng, len(scene.height), side), rng, side, shares
-    )[:: rng.choice([-1, 1])]
-
-
 def photograph(
     scene: Scene,
     textures: list,
@@ -118,36 +107,64 @@ def photograph(
     shares: Shares = USUAL,
 ) -> list[Rendering]:
     """Each of `lit_scene`'s textures from its viewpoint, through a random sensor."""
-    views = []
-    for viewpoint, texture in zip(viewpoints, textures, strict=True):
-        surface = cast_rays(scene, viewpoint, side)
-        u, v = surface[..., 0].copy(), surface[..., 1].copy()
-        views.append(
-            (
-                viewpoint,
-                surface,
-                cv2.remap(texture, u, v, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REFLECT),
-            )
-        )
-    return _sensed(views, rng, shares)
+    surfaces, clean = _draped(scene, textures, viewpoints, side)
+    views = zip(viewpoints, surfaces, clean, sensed(clean, rng, shares), strict=True)
+    return [Rendering(*view) for view in views]
 
 
-def _sensed(
-    views: list[tuple[Viewpoint, np.ndarray, np.ndarray]], rng: np.random.Generator, shares: Shares
-) -> list[Rendering]:
+def _draped(
+    scene: Scene, textures: list, viewpoints: list[Viewpoint], side: int
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The scene points that each viewpoint sees, and its texture at them."""
+    surfaces = [cast_rays(scene, viewpoint, side) for viewpoint in viewpoints]
+    return surfaces, [
+        cv2.remap(texture, *cv2.split(surface)[:2], cv2.INTER_CUBIC, None, cv2.BORDER_REFLECT)
+        for texture, surface in zip(textures, surfaces, strict=True)
+    ]
+
+
+def sensed(
+    images: Sequence[np.ndarray], rng: np.random.Generator, shares: Shares = USUAL
+) -> list[np.ndarray]:
+    """Clean grey views in 0-1, as one random sensor would record them."""
     kind = str(rng.choice(sensors.NOISE_KINDS, p=sensors.NOISE_SHARES))
     sigma = rng.uniform(0.02, MAX_NOISE) if rng.random() < shares.noisy else 0.0
-    renderings = []
-    for viewpoint, surface, clean in views:
+    recorded = []
+    for clean in images:
         pixels = sensors.blur(sensors.expose(clean, rng), rng)
-        clean = np.minimum(clean, 1.3)  # what is burnt out has no corners
         # Noise is capped by the contrast, so that the pair keeps something to learn from.
-        level = min(sigma * rng.choice([1, 1, rng.random()]), 1.3 * pixels.std())
-        pixels = sensors.add_noise(
-            pixels, kind, float(level + 0.0003 + 0.01 * rng.random() ** 2), rng
-        )
-        renderings.append(Rendering(viewpoint, surface, clean, sensors.digitize(pixels, rng)))
-    return renderings
+        level = min(sigma * rng.choice([1, 1, rng.random()]), 1.3 * pixels[::4, ::4].std())
+        level += 0.0003 + 0.01 * rng.random() ** 2
+        pixels = sensors.add_noise(pixels, kind if sigma else "gaussian", float(level), rng)
+        recorded.append(sensors.digitize(pixels, rng))
+    return recorded
+
+
+def _relief_pair(pictures: Pictures, rng: np.random.Generator, side: int, shares: Shares) -> Crops:
+    """Two views of a photo draped over a relief, or of an aligned pair."""
+    scene, textures = lit_scene(pictures, rng, side, shares)
+    viewpoints = _viewpoints(rng, len(scene.height), side)
+    surfaces, clean = _draped(scene, textures, viewpoints, side)
+    views = [Rendering(*view, view[2]) for view in zip(viewpoints, surfaces, clean, strict=True)]
+    warps, _, visible = zip(
+        *(transfer(_halve(surfaces[k]), views[1 - k]) for k in (0, 1)), strict=True
+    )
+    order = slice(None, None, int(rng.choice([-1, 1])))
+    return Crops(clean[order], warps[order], visible[order])
+
+
+def draw_pair(
+    pictures: Pictures, rng: np.random.Generator, side: int = SIDE, shares: Shares = USUAL
+) -> Crops:
+    """Two clean (side, side) views of one spot, from any of the sources in `pictures`."""
+    mix = np.array(pictures.mix)
+    source = rng.choice(len(mix), p=mix / mix.sum())
+    if source > 1 and (crops := crop_pair((pictures.scenes, pictures.rendered)[source - 2], rng, side)):
+        if rng.random() < shares.modality:
+            changed = sensors.change_modality(crops.images[1], rng)
+            return replace(crops, images=[crops.images[0], changed])
+        return crops
+    return _relief_pair(pictures, rng, side, replace(shares, aligned=float(source == 1)))
 
 
 def transfer(
@@ -155,9 +172,7 @@ def transfer(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where (H, W, 3) scene points fall in `target`: pixels, in its frame, and not occluded."""
     points = target.viewpoint.project(surface)
-    x, y = points[..., 0], points[..., 1]
-    last = len(target.pixels) - 3
-    inside = (surface[..., 0] > NOWHERE / 100) & (x > 2) & (y > 2) & (x < last) & (y < last)
+    inside = within(points, len(target.pixels))
     seen = cv2.remap(target.surface, points, None, cv2.INTER_LINEAR) - surface  # type: ignore[call-overload]
     return points, inside, inside & (np.hypot(seen[..., 0], seen[..., 1]) < tolerance)
 
@@ -181,24 +196,27 @@ def make_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.nd
 
     images (2, S, S): the network's input. corners (2, S/2, S/2): corner strength of the clean
     views, averaged across them so that only corners that repeat count. points (2, POINTS, 2):
-    true correspondences in pixels. valid (POINTS,): which of them are visible in both views.
+    true correspondences in pixels. valid (POINTS,): which of them count.
     """
-    views = render_pair(pictures, rng)
-    strengths = [_corner_strength(view.clean) for view in views]
+    crops = draw_pair(pictures, rng)
+    # What is burnt out has no corners.
+    strengths = [_corner_strength(np.minimum(image, 1.3)) for image in crops.images]
     corners: list[np.ndarray] = []
     for this, other in ((1, 0), (0, 1)):
-        there, inside, visible = transfer(_halve(views[this].surface), views[other])
+        own, visible = strengths[this], crops.visible[this]
+        there = np.where(np.isnan(crops.warps[this]), np.float32(-SIDE), crops.warps[this])
         theirs = cv2.remap(strengths[other], there / 2 - 0.25, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]
-        own = strengths[this]
-        corners.insert(0, np.where(visible, (own + theirs) / 2, np.where(inside, 0.7 * own, own)))
+        unseen = np.where(within(there, SIDE), 0.7 * own, own)
+        corners.insert(0, np.where(visible, (own + theirs) / 2, unseen))
     peaks = own >= cv2.dilate(own, np.ones((3, 3), np.uint8))
-    weight = (own + 0.05) * np.where(peaks, 1, 0.004) * visible + 1e-12
-    chosen = np.argpartition(rng.exponential(size=own.size) / weight.ravel(), POINTS)[:POINTS]
+    weight = (own + 0.03) * np.where(peaks, 1, 0.004) * (visible & (own > MIN_STRENGTH)) + 1e-12
+    waits = rng.exponential(size=own.size) / weight.ravel()
+    chosen = np.argpartition(waits, POINTS)[:POINTS]
     y, x = np.divmod(chosen, len(own))
-    points = np.stack([np.c_[x, y] * 2 + 0.5, there[y, x]]) + rng.normal(0, 0.5, (2, POINTS, 2))
+    points = np.stack([np.c_[x, y] * 2 + 0.5, there[y, x].clip(0, SIDE)])
     return {
-        "images": np.stack([normalize_contrast(view.pixels) for view in views]),
+        "images": np.stack([normalize_contrast(view) for view in sensed(crops.images, rng)]),
         "corners": np.stack(corners).astype(np.float32),
-        "points": points.astype(np.float32),
-        "valid": visible[y, x],
+        "points": (points + rng.normal(0, 0.5, points.shape)).astype(np.float32),
+        "valid": waits[chosen] < 15,  # a bare pair gives few points, not poor ones
     }

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -12,33 +13,39 @@ import numpy as np
 from tiepoint.core.errors import InputError
 from tiepoint.io.images import read_image
 from tiepoint.io.pictures import SUFFIXES
-from tiepoint.training.rgbd import DepthFrame, load_frames
+from tiepoint.training.multiview import RenderedScenes, Views
 
 LONG_SIDE = 1024
 MIN_SIDE = 64
-HELD_OUT = 10  # one picture in so many
+HELD_OUT = 10  # one picture or scene in so many
 
 
 @dataclass(frozen=True)
 class Pictures:
-    """uint8 RGB photos; pairs of pictures of one place that share a pixel grid; and frames of one
-    sequence with depth. If `even`, each of these kinds gives as many pairs as the others."""
+    """uint8 RGB `photos`; `aligned` pairs of pictures of one place on one pixel grid; real `scenes`
+    and `rendered` ones, from several viewpoints. `shares` says how many pairs each of the four
+    gives. Scenes whose names fit a pattern in `aside` are the ones to validate on."""
 
     photos: Sequence[np.ndarray]
     aligned: Sequence[tuple[np.ndarray, np.ndarray]] = ()
-    frames: Sequence[DepthFrame] = ()
-    even: bool = False
+    scenes: Sequence[Views] = ()
+    rendered: RenderedScenes = RenderedScenes()  # noqa: RUF009
+    shares: tuple[float, float, float, float] = (1, 1, 1, 1)
+    aside: tuple[str, ...] = ()
+
+    @property
+    def mix(self) -> list[float]:
+        """`shares`, with 0 for a source that is missing."""
+        sources = self.photos, self.aligned, self.scenes, self.rendered
+        return [share * bool(source) for share, source in zip(self.shares, sources, strict=True)]
 
     @property
     def checksum(self) -> str:
-        """Of the pixels."""
-        content = 0
-        for pixels in (
-            *self.photos,
-            *(a for a, _ in self.aligned),
-            *(f.pixels for f in self.frames),
-        ):
-            content = zlib.crc32(pixels.tobytes(), content)
+        """Of the pixels, and of how they are used."""
+        content = zlib.crc32(repr((self.mix, self.aside, len(self.rendered))).encode())
+        for group in (self.photos, *self.aligned, *(scene.pixels for scene in self.scenes)):
+            for pixels in group:
+                content = zlib.crc32(pixels.tobytes(), content)
         return f"{content:08x}"
 
     def split(self) -> tuple["Pictures", "Pictures"]:
@@ -48,39 +55,45 @@ class Pictures:
             held = items[HELD_OUT - 1 :: HELD_OUT]
             return [item for k, item in enumerate(items, 1) if k % HELD_OUT], held or items
 
+        scenes = parts(self.scenes)
+        if held := [s for s in self.scenes if any(fnmatch(s.name, p) for p in self.aside)]:
+            scenes = [scene for scene in self.scenes if scene not in held], held
+        kinds = parts(self.photos), parts(self.aligned), scenes, parts(self.rendered.paths)
         training, validation = (
-            replace(self, photos=p, aligned=a, frames=f)
-            for p, a, f in zip(*map(parts, (self.photos, self.aligned, self.frames)), strict=True)
+            replace(self, photos=p, aligned=a, scenes=s, rendered=RenderedScenes(r))
+            for p, a, s, r in zip(*kinds, strict=True)
         )
         return training, validation
+
+
+def read_folder(
+    folder: Path, report: Callable[[str], None], long_side: int = LONG_SIDE
+) -> dict[Path, np.ndarray]:
+    """The pictures in a folder and its subfolders. Those that cannot be used go to `report`."""
+    found = {}
+    for path in sorted(folder.rglob("*")):
+        try:
+            if path.suffix.lower() in SUFFIXES:
+                found[path] = read_picture(path, long_side)
+        except InputError as error:
+            report(f"skipped: {error}")
+    if not found:
+        raise InputError(f"found no usable pictures in {folder}")
+    return found
 
 
 def load_pictures(
     images: Path | None,
     aligned: Path | None,
     report: Callable[[str], None],
-    rgbd: Path | None = None,
+    scenes: Sequence[Views] = (),
 ) -> Pictures:
     """Read the training pictures into memory. Those that cannot be used go to `report`."""
-
-    def read(folder: Path) -> dict[Path, np.ndarray]:
-        found = {}
-        for path in sorted(folder.rglob("*")):
-            try:
-                if path.suffix.lower() in SUFFIXES:
-                    found[path] = _read(path)
-            except InputError as error:
-                report(f"skipped: {error}")
-        if not found:
-            raise InputError(f"found no usable pictures in {folder}")
-        return found
-
-    if not (images or aligned or rgbd):
-        raise InputError("there is nothing to train on: give images, aligned or rgbd")
+    if not (images or aligned or scenes):
+        raise InputError("there is nothing to train on: give images, aligned, scenes or rgbd")
     pairs = []
-    ends = (
-        {path.with_suffix(""): pixels for path, pixels in read(aligned).items()} if aligned else {}
-    )
+    read = read_folder(aligned, report) if aligned else {}
+    ends = {path.with_suffix(""): pixels for path, pixels in read.items()}
     for path, first in ends.items():
         if path.name.endswith("_a"):
             second = ends.get(path.with_name(f"{path.name[:-1]}b"))
@@ -89,15 +102,18 @@ def load_pictures(
             pairs.append((first, second))
     if aligned and not pairs:
         raise InputError(f"found no pairs named NAME_a and NAME_b in {aligned}")
-    frames = load_frames(rgbd) if rgbd else []
+    if images:
+        return Pictures(list(read_folder(images, report).values()), pairs, scenes)
     # In step with the lists that they come from, so that a picture is held out of all or none.
-    spare = [first for first, _ in pairs] or [frame.pixels for frame in frames]
-    return Pictures(list(read(images).values()) if images else spare, pairs, frames)
+    spare = [first for first, _ in pairs]
+    spare = spare or [cv2.cvtColor(scene.pixels[0], cv2.COLOR_GRAY2RGB) for scene in scenes]
+    return Pictures(spare, pairs, scenes, shares=(1 if pairs else 0.2, 1, 1, 1))
 
 
-def _read(path: Path) -> np.ndarray:
+def read_picture(path: Path, long_side: int = LONG_SIDE) -> np.ndarray:
+    """As uint8 RGB, reduced to `long_side`."""
     pixels = read_image(path).pixels
-    if (scale := LONG_SIDE / max(pixels.shape)) < 1 and min(pixels.shape[:2]) * scale >= 1:
+    if (scale := long_side / max(pixels.shape)) < 1 and min(pixels.shape[:2]) * scale >= 1:
         pixels = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
     if min(pixels.shape[:2]) < MIN_SIDE:
         raise InputError(f"{path} is under {MIN_SIDE} px a side")

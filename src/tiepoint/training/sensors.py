@@ -5,8 +5,8 @@ import numpy as np
 
 from tiepoint.training.scenes import smooth_noise
 
-NOISE_KINDS = ("gaussian", "speckle", "radar", "photon", "correlated", "stripes", "impulse")
-NOISE_SHARES = (0.4, 0.1, 0.1, 0.1, 0.15, 0.1, 0.05)
+NOISE_KINDS = ("gaussian", "speckle", "radar", "photon", "correlated", "stripes", "impulse", "camera")
+NOISE_SHARES = (0.36, 0.1, 0.07, 0.04, 0.1, 0.05, 0.03, 0.25)
 
 
 def expose(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -43,18 +43,37 @@ def blur(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     kind = rng.random()
     if kind < 0.2:
         return cv2.GaussianBlur(image, (0, 0), 0.5 + min(rng.exponential(0.6), 2.5))
-    if kind < 0.28:
-        streak = np.zeros((9, 9), np.float32)
-        dx, dy = (int(d) for d in rng.integers(-4, 5, 2))
-        cv2.line(streak, (4 - dx, 4 - dy), (4 + dx, 4 + dy), 1)
+    if kind < 0.3:
+        streak = np.zeros((11, 11), np.float32)
+        dx, dy = (int(d) for d in rng.normal(0, 2.5, 2).round().clip(-5, 5))
+        cv2.line(streak, (5 - dx, 5 - dy), (5 + dx, 5 + dy), 1)
         return cv2.filter2D(image, -1, streak / streak.sum())
     if kind < 0.4:
         return image + (image - cv2.GaussianBlur(image, (0, 0), 1.2)) * float(rng.uniform(0, 1))
     return image
 
 
+def through_camera(image: np.ndarray, photons: float, rng: np.random.Generator) -> np.ndarray:
+    """As a colour camera records it with so many `photons` at white: photon and read noise under a
+    Bayer mosaic, white balance, demosaicing, gamma and, mostly, denoising."""
+    red, blue = rng.uniform(0.4, 0.9, 2)
+    height, width = image.shape
+    mosaic = np.tile(np.array([[red, 1], [1, blue]], np.float32), (height // 2 + 1, width // 2 + 1))
+    gains = photons * mosaic[:height, :width]
+    counts = rng.poisson(np.maximum(image, 0) ** 2.2 * gains).astype(np.float32)
+    counts += rng.standard_normal(image.shape, np.float32) * float(rng.uniform(0, 1))
+    raw = np.clip(counts / gains * 16384 + 16384, 0, 65535).astype(np.uint16)  # room on both sides
+    colours = cv2.cvtColor(raw, cv2.COLOR_BayerBG2RGB) / np.float32(16384) - 1
+    grey = cv2.cvtColor(np.clip(colours, 1e-6, 1) ** (1 / 2.2), cv2.COLOR_RGB2GRAY)
+    if rng.random() < 0.7:
+        grey = cv2.bilateralFilter(grey, 5, rng.uniform(0.5, 2) / np.sqrt(photons), 2)
+    return grey
+
+
 def add_noise(image: np.ndarray, kind: str, sigma: float, rng: np.random.Generator) -> np.ndarray:
     """Noise of one of NOISE_KINDS, with a deviation of about `sigma` at mid-grey."""
+    if kind == "camera":
+        return through_camera(image, 0.2 / sigma**2, rng)
     white = rng.standard_normal(image.shape, np.float32)
     if kind == "speckle":
         image = image * (1 + 2 * sigma * white)

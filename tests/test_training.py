@@ -1,6 +1,5 @@
 """The networks and their training. Skipped without the `train` extra."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -18,9 +17,11 @@ from tiepoint.features.grid import grid_of
 from tiepoint.features.network import network_maps
 from tiepoint.matchers import cells
 from tiepoint.matchers.registry import resolve
-from tiepoint.training.pairs import make_sample, render_pair, transfer
-from tiepoint.training.pictures import Pictures, load_pictures
+from tiepoint.training.multiview import crop_pair
+from tiepoint.training.pairs import make_sample, transfer
+from tiepoint.training.pictures import Pictures
 from tiepoint.training.posed import posed_pair
+from tiepoint.training.sequences import load_frames
 
 torch, onnx = pytest.importorskip("torch"), pytest.importorskip("onnx")
 export, model, recipe, spot_losses, spot_model = (
@@ -109,19 +110,19 @@ def test_the_command_fine_tunes_each_network(run, name):
     assert recipe.load_network(Path("weights"), name)
 
 
+def assert_true(scene):
+    """Crops of the scene look alike through their warps."""
+    for seed in range(4):
+        crops = crop_pair([scene], np.random.default_rng(seed), 160, stride=1)
+        visible = crops.visible[0]
+        moved = cv2.remap(crops.images[1], np.nan_to_num(crops.warps[0]), None, cv2.INTER_LINEAR)
+        assert visible.sum() > 1000
+        assert np.corrcoef(moved[visible], crops.images[0][visible])[0, 1] > 0.9
+
+
 def test_posed_frames_give_true_correspondences(run):
     write_tum(Path("frames"), 4)
-    pictures = load_pictures(None, None, print, Path("frames"))
-    pictures, real = replace(pictures, photos=[np.zeros((99, 99, 3), np.uint8)]), 0
-    for seed in range(12):
-        first, second = render_pair(pictures, np.random.default_rng(seed))
-        if first.viewpoint.nearness:  # rendered scenes have none
-            there, _, visible = transfer(first.surface, second)
-            moved = cv2.remap(second.clean, there, None, cv2.INTER_LINEAR)
-            assert visible.mean() > 0.2
-            assert np.corrcoef(moved[visible], first.clean[visible])[0, 1] > 0.9
-            real += 1
-    assert real > 2
+    assert_true(load_frames(Path("frames")))
     assert run("train", "--rgbd=frames", "--steps=2", "--batch=2")[0] == 0
 
 

@@ -14,6 +14,9 @@ def train(
     aligned: Annotated[
         Path | None, option("DIR", "Pairs NAME_a and NAME_b on one pixel grid.")
     ] = None,
+    scenes: Annotated[
+        Path | None, option("DIR", "Folders of overlapping photos, one for each place.")
+    ] = None,
     rgbd: Annotated[
         Path | None, option("DIR", "Frames with depth and pose, in TUM's layout.")
     ] = None,
@@ -27,7 +30,7 @@ def train(
     scratch: Annotated[bool, typer.Option("--scratch", help="Start from nothing.")] = False,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Length of the run.")] = 20_000,
     batch: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Pairs a step: 6 for net, 4 for spot.")
+        int | None, typer.Option(min=1, metavar="N", help="Pairs a step: 4, or 3 for spot.")
     ] = None,
     workers: Annotated[
         int, typer.Option(min=0, metavar="N", help="Processes that make pairs.")
@@ -39,12 +42,16 @@ def train(
     from tiepoint.cli.notice import progress_bars
     from tiepoint.training.pictures import load_pictures
     from tiepoint.training.recipe import train_network
+    from tiepoint.training.sequences import load_frames, load_scenes
 
     def say(line: str) -> None:
         typer.echo(line, err=True)
 
-    pictures = load_pictures(images, aligned, say, rgbd)
     with progress_bars() as progress:
+        views = load_scenes(scenes, out / "labels", say, progress) if scenes else []
+        pictures = load_pictures(
+            images, aligned, say, views + ([load_frames(rgbd)] if rgbd else [])
+        )
         for now in train_network(
             pictures, out, steps, batch, seed, weights, workers, network, scratch
         ):

@@ -43,10 +43,10 @@ class Maps:
         )
 
 
-def network_maps(view: View, weights: Weights) -> Maps:
+def network_maps(view: View, weights: Weights, name: str = NETWORK_FILE) -> Maps:
     """Run the network of `weights` on a view whose sides are multiples of 16."""
     image = normalize_contrast(view.pixels * np.float32(1 / 255), view.valid)
-    outputs = weights.network(NETWORK_FILE).run(None, {"image": image[None, None]})
+    outputs = weights.network(name).run(None, {"image": image[None, None]})
     return Maps(*(values[0] for values in outputs))
 
 

@@ -1,8 +1,8 @@
 """The spot-guided transformer (Yu et al., 2023): matching every 8×8 px cell, without a detector.
 
-Departures from the paper: the backbone is our sparse network; attention is weighted by where a
-cell's neighbours expect it; a cell chooses its most similar cell, not the one of highest dual
-softmax; and the fine stage reads the correlation of two whole windows, without attention.
+Departures from the paper: the backbone is a copy of our sparse network; attention is weighted by
+where a cell's neighbours expect it; a cell chooses its most similar cell, not the one of highest
+dual softmax; and the fine stage reads the correlation of two whole windows, without attention.
 """
 
 from dataclasses import dataclass, replace
@@ -17,12 +17,13 @@ from tiepoint.core.transforms import corners, scales
 from tiepoint.core.view import View, build_pyramid, render
 from tiepoint.core.weights import Weights
 from tiepoint.features.grid import Grid, grid_of
-from tiepoint.features.network import MASK_MARGIN_PX, Maps, network_maps
+from tiepoint.features.network import MASK_MARGIN_PX, NETWORK_FILE, Maps, network_maps
 from tiepoint.matchers.attention import attend, attend_everywhere
 from tiepoint.matchers.base import Matcher, Proposals, Request, located
 from tiepoint.matchers.cells import centres, coarse_matches, dual_softmax, find_spots
 
 STAGE_FILES = ("spot-stage0.onnx", "spot-stage1.onnx", "spot-stage2.onnx")
+BACKBONE_FILE = "spot-backbone.onnx"
 FINE_FILE = "spot-fine.onnx"
 MAX_AREA = 700_000  # px² of a view: time grows with the square of it
 MIN_CONFIDENCE = 0.01  # of the dual softmax
@@ -70,7 +71,9 @@ class SpotMatcher:
                 build_pyramid(view.pixels, view.valid), shrink * np.eye(2), corners(view.size)
             )
             view = replace(smaller, to_image=view.to_image @ smaller.to_image)
-        return view, network_maps(view, self.weights)
+        # Until it had a backbone of its own, it was stored with the sparse network that it used.
+        name = BACKBONE_FILE if BACKBONE_FILE in self.weights.manifest else NETWORK_FILE
+        return view, network_maps(view, self.weights, name)
 
     def descriptors(self, tokens: list[np.ndarray]) -> list[np.ndarray]:
         """Both grids' tokens (96, H, W), through all stages, to their descriptors (H, W, 64)."""

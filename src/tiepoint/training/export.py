@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tiepoint.core.atomic import atomic_path
 from tiepoint.features.network import NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
-from tiepoint.matchers.spot import FINE_FILE, STAGE_FILES
+from tiepoint.matchers.spot import BACKBONE_FILE, FINE_FILE, STAGE_FILES
 from tiepoint.training.model import Network, TurnConv, corner_map
 from tiepoint.training.outliers import INPUTS, OutlierNetwork
 from tiepoint.training.spot_model import MESSAGE, WIDTH, Spot
@@ -77,8 +77,9 @@ def export_filter(network: OutlierNetwork, samples: Samples, folder: Path) -> No
         to_onnx(network, {name: torch.from_numpy(sample[name]) for name in INPUTS}, path, axes)
 
 
-def export_spot(network: Spot, _: Samples, folder: Path) -> None:
-    """Write a model for each stage, and one for the fine stage."""
+def export_spot(network: Spot, samples: Samples, folder: Path) -> None:
+    """Write the backbone, a model for each stage, and one for the fine stage."""
+    export_network(network.backbone, samples, folder, BACKBONE_FILE)
 
     def free(name: str, first: int = 2) -> dict[int, str]:
         return {first: f"{name}_rows", first + 1: f"{name}_columns"}
@@ -111,11 +112,13 @@ def export_spot(network: Spot, _: Samples, folder: Path) -> None:
         )
 
 
-def export_network(network: Network, samples: Samples, folder: Path) -> None:
+def export_network(
+    network: Network, samples: Samples, folder: Path, file: str = NETWORK_FILE
+) -> None:
     """Write the int8 model, whose ranges are set on the `samples`."""
     axes = {"image": {2: "height", 3: "width"}}
     axes |= {name: {1: f"{name}_rows", 2: f"{name}_columns"} for name in OUTPUTS}
-    with tempfile.TemporaryDirectory() as scratch, atomic_path(folder / NETWORK_FILE) as path:
+    with tempfile.TemporaryDirectory() as scratch, atomic_path(folder / file) as path:
         plain = Path(scratch) / "float.onnx"
         to_onnx(Deployed(network), {"image": torch.zeros(1, 1, 64, 64)}, plain, axes)
         quantization.quant_pre_process(plain, plain, skip_symbolic_shape=True)

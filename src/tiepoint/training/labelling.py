@@ -89,7 +89,9 @@ def _agreed(routes: list[np.ndarray]) -> np.ndarray:
 
 def chain_ties(matched: Ties, count: int) -> Ties:
     """`match_views` of `count` views, to the ties of a `TiedScene`."""
-    ties = {pair: _with_affines(p.astype(float)) for pair, p in matched.items() if len(p) >= MIN_TIES}
+    ties = {
+        pair: _with_affines(p.astype(float)) for pair, p in matched.items() if len(p) >= MIN_TIES
+    }
     for _ in range(ROUNDS):
         longer = {}
         for i, j in _pairs(count):

@@ -69,7 +69,9 @@ class Builder:
         material = replace(self.material(0.15, model.size.max()), level=self.rng.uniform(0.4, 1))
         return Thing(model, model.size * scale, placement, material)
 
-    def _wall(self, length: float, height: float, frame: np.ndarray, paint: Material) -> list[Thing]:
+    def _wall(
+        self, length: float, height: float, frame: np.ndarray, paint: Material
+    ) -> list[Thing]:
         """A wall in the plane z = 0 of `frame`, with skirting, pictures, panels and furniture."""
         rng = self.rng
         things = [
@@ -136,14 +138,19 @@ class Builder:
         rng = self.rng
         ways = [_direction(rng.uniform(0, 7), rng.uniform(0.3, 1.3)) for _ in range(2)]
         powers = rng.uniform([0.3, 0], [1, 0.5])
-        return Light(target + 3 * spread * np.array(ways), powers, rng.uniform(0.15, 0.8), target, spread)
+        return Light(
+            target + 3 * spread * np.array(ways), powers, rng.uniform(0.15, 0.8), target, spread
+        )
 
     def room(self) -> Layout:
         """A furnished room seen around a table, or a corridor seen along it."""
         rng = self.rng
         corridor = rng.random() < 0.2
         w, d = (rng.uniform(2, 4), rng.uniform(9, 14)) if corridor else rng.uniform(4.5, 7.5, 2)
-        h, paint = rng.uniform(2.6, 3.3), replace(self.material(0.12, 2), level=rng.uniform(0.5, 0.9))
+        h, paint = (
+            rng.uniform(2.6, 3.3),
+            replace(self.material(0.12, 2), level=rng.uniform(0.5, 0.9)),
+        )
         things = []
         centre = np.array([rng.normal(0, 0.5), rng.uniform(0.4, 0.85), rng.normal(0, 0.5)])
         if not corridor:
@@ -165,8 +172,10 @@ class Builder:
 
         if corridor:
             return Layout(things, self._walk(np.array([0, 1.5, -d / 2 + 1]), 3), light)
-        aim = centre + [0, rng.uniform(0, 0.3), 0]
-        camera = self._orbit(aim, rng.uniform(1.1, 2.3), rng.uniform(0.1, 0.65), rng.uniform(450, 750))
+        aim = centre + np.array([0, rng.uniform(0, 0.3), 0])
+        camera = self._orbit(
+            aim, rng.uniform(1.1, 2.3), rng.uniform(0.1, 0.65), rng.uniform(450, 750)
+        )
         return Layout(things, camera, light)
 
     def _building(self, width: float, frame: np.ndarray) -> list[Thing]:
@@ -175,7 +184,9 @@ class Builder:
         things = [self.block((width, height, 8), frame @ _placement((0, 0, -4)), stone)]
         (w, h), deep = rng.uniform(0.8, 1.8, 2), rng.uniform(0.1, 0.7)
         for y in np.arange(rng.uniform(0.5, 2), height - h, h + rng.uniform(1, 2)):
-            things.append(self.block((width, 0.15, deep), frame @ _placement((0, y - 0.4, 0)), trim))
+            things.append(
+                self.block((width, 0.15, deep), frame @ _placement((0, y - 0.4, 0)), trim)
+            )
             for x in np.arange(-width / 2 + w, width / 2 - w, w * 2):
                 at = frame @ _placement((x, y, 0))
                 pane = glass if rng.random() < 0.7 else self.material(0.7, 2)
@@ -208,7 +219,9 @@ class Builder:
             return look_at(eye, target + rng.normal(0, 1, 3), rng.normal(0, 0.04)), focal
 
         camera = across if rng.random() < 0.5 else self._walk(np.array([0, 1.6, 0]), 9)
-        return Layout(things, camera, lambda: self._sun(np.array([0, 0, 18.0]), 25), rng.uniform(0.3, 2))
+        return Layout(
+            things, camera, lambda: self._sun(np.array([0, 0, 18.0]), 25), rng.uniform(0.3, 2)
+        )
 
     def still_life(self) -> Layout:
         """A few things close together, often all bare, on a floor or against a backdrop."""
@@ -225,8 +238,12 @@ class Builder:
         if rng.random() < 0.4:
             things.append(self.block((9, 0.1, 9), _placement((0, -0.1, 0)), self.material(0.5, 2)))
         target, focal = np.array([0, things[0].size[1] / 2, 0]), np.exp(rng.uniform(6.4, 7.8))
-        camera = self._orbit(target, focal / rng.uniform(380, 560) + 0.3, rng.uniform(0.15, 0.7), focal)
-        return Layout(things, camera, lambda: self._sun(target, 1.2), rng.choice([0.002, rng.random()]))
+        camera = self._orbit(
+            target, focal / rng.uniform(380, 560) + 0.3, rng.uniform(0.15, 0.7), focal
+        )
+        return Layout(
+            things, camera, lambda: self._sun(target, 1.2), rng.choice([0.002, rng.random()])
+        )
 
     def layout(self) -> Layout:
         """One of the three kinds."""

@@ -49,6 +49,13 @@ def descriptor_loss(descriptors: Tensor, batch: dict[str, Tensor]) -> tuple[Tens
     return -(-DESPAIR * entropy).expm1() / DESPAIR, (odds.diagonal() >= best).float()
 
 
+def corner_loss(corners: Tensor, batch: dict[str, Tensor]) -> Tensor:
+    """Of a (2B, H/2, W/2) map. Peaks matter, not levels: the error's fine detail counts most."""
+    error = (corners - batch["corners"].flatten(0, 1))[:, None]
+    detail = error - F.avg_pool2d(F.avg_pool2d(error, (1, 5), 1, (0, 2)), (5, 1), 1, (2, 0))
+    return CORNER_WEIGHT * (0.25 * error.square().mean() + detail.square().mean())
+
+
 def pair_loss(network: Network, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The loss on a batch of `make_sample`s, and the share of points that are matched right."""
     images = batch["images"].flatten(0, 1)[:, None].contiguous(memory_format=torch.channels_last)
@@ -62,8 +69,5 @@ def pair_loss(network: Network, batch: dict[str, Tensor]) -> tuple[Tensor, Tenso
     predicted = by_view(sample(trust.mean(1, keepdim=True), points, 8), batch)[..., 0]
     trusting = F.binary_cross_entropy_with_logits(predicted, right.expand(2, -1))
 
-    # Peaks matter, not levels: the error's fine detail counts most.
-    error = (corner_map(corners) - batch["corners"].flatten(0, 1))[:, None]
-    detail = error - F.avg_pool2d(F.avg_pool2d(error, (1, 5), 1, (0, 2)), (5, 1), 1, (2, 0))
-    detecting = 0.25 * error.square().mean() + detail.square().mean()
-    return matching.mean() + CORNER_WEIGHT * detecting + TRUST_WEIGHT * trusting, right.mean()
+    detecting = corner_loss(corner_map(corners), batch)
+    return matching.mean() + detecting + TRUST_WEIGHT * trusting, right.mean()

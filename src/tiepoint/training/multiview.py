@@ -22,12 +22,14 @@ class Crops:
 
     `warps` (2, S/stride, S/stride, 2): where the middle of each cell of an image falls in the
     other, in pixels, or NaN if unknown. `visible`: whether it is in that frame and not hidden.
+    Unless the truth is `sparse`, what is not visible has no match.
     """
 
     images: Sequence[np.ndarray]
     warps: Sequence[np.ndarray]
     visible: Sequence[np.ndarray]
     stride: int = 2
+    sparse: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,7 @@ class PosedScene:
         )
 
     def draw(self, rng: np.random.Generator) -> tuple[int, int, np.ndarray]:
-        """Two views, and (N, 4) correspondences between them, more of them where there is detail."""
+        """Two views, and (N, 4) correspondences between them, mostly where there is detail."""
         i, j = rng.choice(len(self.pixels), 2, replace=False)
         pixels = np.asarray(self.pixels[i])
         x, y = rng.integers(0, np.subtract(pixels.shape[::-1], 3), (600, 2)).T
@@ -68,7 +70,9 @@ class PosedScene:
         there, visible = self.transfer(i, j, points)
         return i, j, np.c_[points, there][visible]
 
-    def warp(self, i: int, j: int, to_grid: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
+    def warp(
+        self, i: int, j: int, to_grid: np.ndarray, cells: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """`transfer` for the cells² points of a grid, to which `to_grid` maps view i."""
         grid = np.indices((cells, cells), float)[::-1].reshape(2, -1).T
         back = np.linalg.inv(to_grid)
@@ -89,7 +93,9 @@ class TiedScene:
         i, j = rng.permutation(list(self.ties)[rng.integers(len(self.ties))])
         return i, j, ties_between(self.ties, i, j)[:, :4]
 
-    def warp(self, i: int, j: int, to_grid: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
+    def warp(
+        self, i: int, j: int, to_grid: np.ndarray, cells: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """As `PosedScene.warp`; known only near a tie point."""
         ties = ties_between(self.ties, i, j).astype(float)
         there = _spread(ties, transform(to_grid, ties[:, :2]), np.linalg.inv(to_grid), cells)
@@ -235,13 +241,15 @@ def crop_pair(
         source, A, B = pixels[this], framings[this], framings[other]
         if (scale := np.hypot(*A[:2, 0])) < 0.75:
             source = cv2.GaussianBlur(source, (0, 0), 0.45 / scale)
-        image = cv2.warpAffine(source, A[:2], (side, side), None, cv2.INTER_CUBIC, cv2.BORDER_REFLECT)
+        image = cv2.warpAffine(
+            source, A[:2], (side, side), None, cv2.INTER_CUBIC, cv2.BORDER_REFLECT
+        )
         there, visible = scene.warp(views[this], views[other], to_cells @ A, cells)
         there = cv2.transform(there.astype(np.float32).reshape(cells, cells, 2), B[:2])
         images.append(image * np.float32(1 / 255))
         warps.append(there)
         seen.append(visible.reshape(cells, cells) & within(there, side))
-    return Crops(images, warps, seen, stride)
+    return Crops(images, warps, seen, stride, isinstance(scene, TiedScene))
 
 
 def within(points: np.ndarray, side: int) -> np.ndarray:

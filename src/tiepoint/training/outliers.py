@@ -15,7 +15,7 @@ from tiepoint.matchers.methods import net
 from tiepoint.pipeline.prepare import prepare
 from tiepoint.pipeline.views import first_view
 from tiepoint.training.pictures import Pictures
-from tiepoint.training.posed import posed_pair
+from tiepoint.training.posed import PosedPair, ScenePair, posed_pair, scene_pair
 
 WIDTH = 24
 RIGHT_PX, WRONG_PX = 4.0, 8.0  # matches in between take no part in the loss
@@ -95,8 +95,12 @@ def filter_sample(
 ) -> dict[str, np.ndarray]:
     """`filter_inputs` and true `errors` for one scene, sometimes matched at a wrong turn."""
     matcher = net(Weights(backbone))
+    pair: PosedPair | ScenePair
     for _ in range(TRIES):
-        pair = posed_pair(pictures, rng, degrees=75)
+        if pictures.rendered and rng.random() < 0.7:
+            pair = scene_pair(pictures.rendered[int(rng.integers(len(pictures.rendered)))], rng)
+        else:
+            pair = posed_pair(pictures, rng, degrees=75)
         specs = [first_view(prepare(image), matcher) for image in pair.images]
         request = Request(
             0 if rng.random() < 0.8 else int(rng.integers(1, 4)),

@@ -159,7 +159,9 @@ def draw_pair(
     """Two clean (side, side) views of one spot, from any of the sources in `pictures`."""
     mix = np.array(pictures.mix)
     source = rng.choice(len(mix), p=mix / mix.sum())
-    if source > 1 and (crops := crop_pair((pictures.scenes, pictures.rendered)[source - 2], rng, side)):
+    if source > 1 and (
+        crops := crop_pair((pictures.scenes, pictures.rendered)[source - 2], rng, side)
+    ):
         if rng.random() < shares.modality:
             changed = sensors.change_modality(crops.images[1], rng)
             return replace(crops, images=[crops.images[0], changed])
@@ -191,23 +193,30 @@ def _corner_strength(clean: np.ndarray) -> np.ndarray:
     return np.sqrt(np.sqrt(np.maximum(smaller, 0)))
 
 
+def corner_targets(crops: Crops) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each view's corner strength (S/2, S/2); and both, averaged so that corners must repeat."""
+    # What is burnt out has no corners.
+    strengths = [_corner_strength(np.minimum(image, 1.3)) for image in crops.images]
+    targets, side = [], len(crops.images[0])
+    for own, other, warp, visible in zip(
+        strengths, strengths[::-1], crops.warps, crops.visible, strict=True
+    ):
+        there = np.where(np.isnan(warp), np.float32(-side), warp)
+        theirs = cv2.remap(other, there / 2 - 0.25, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]
+        unseen = np.where(within(there, side), 0.7 * own, own)
+        targets.append(np.where(visible, (own + theirs) / 2, unseen))
+    return strengths, np.stack(targets).astype(np.float32)
+
+
 def make_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """One training pair.
 
-    images (2, S, S): the network's input. corners (2, S/2, S/2): corner strength of the clean
-    views, averaged across them so that only corners that repeat count. points (2, POINTS, 2):
-    true correspondences in pixels. valid (POINTS,): which of them count.
+    images (2, S, S): the network's input. corners (2, S/2, S/2): `corner_targets`.
+    points (2, POINTS, 2): true correspondences in pixels. valid (POINTS,): which of them count.
     """
     crops = draw_pair(pictures, rng)
-    # What is burnt out has no corners.
-    strengths = [_corner_strength(np.minimum(image, 1.3)) for image in crops.images]
-    corners: list[np.ndarray] = []
-    for this, other in ((1, 0), (0, 1)):
-        own, visible = strengths[this], crops.visible[this]
-        there = np.where(np.isnan(crops.warps[this]), np.float32(-SIDE), crops.warps[this])
-        theirs = cv2.remap(strengths[other], there / 2 - 0.25, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]
-        unseen = np.where(within(there, SIDE), 0.7 * own, own)
-        corners.insert(0, np.where(visible, (own + theirs) / 2, unseen))
+    strengths, corners = corner_targets(crops)
+    own, visible, there = strengths[0], crops.visible[0], np.nan_to_num(crops.warps[0])
     peaks = own >= cv2.dilate(own, np.ones((3, 3), np.uint8))
     weight = (own + 0.03) * np.where(peaks, 1, 0.004) * (visible & (own > MIN_STRENGTH)) + 1e-12
     waits = rng.exponential(size=own.size) / weight.ravel()
@@ -216,7 +225,7 @@ def make_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.nd
     points = np.stack([np.c_[x, y] * 2 + 0.5, there[y, x].clip(0, SIDE)])
     return {
         "images": np.stack([normalize_contrast(view) for view in sensed(crops.images, rng)]),
-        "corners": np.stack(corners).astype(np.float32),
+        "corners": corners,
         "points": (points + rng.normal(0, 0.5, points.shape)).astype(np.float32),
         "valid": waits[chosen] < 15,  # a bare pair gives few points, not poor ones
     }

@@ -7,7 +7,8 @@ import numpy as np
 
 from tiepoint.core.camera import Camera
 from tiepoint.core.image import Image
-from tiepoint.training.pairs import Rendering, lit_scene, photograph, transfer
+from tiepoint.training.multiview import PosedScene
+from tiepoint.training.pairs import Rendering, lit_scene, photograph, sensed, transfer
 from tiepoint.training.pictures import Pictures
 from tiepoint.training.scenes import Viewpoint
 
@@ -37,6 +38,33 @@ class PosedPair:
         surface = cv2.remap(self.views[0].surface, where[..., 0], where[..., 1], cv2.INTER_LINEAR)
         there, _, visible = transfer(surface, self.views[1], tolerance=5)
         return np.where(visible[0], np.linalg.norm(there[0] - points1, axis=1), np.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class ScenePair:
+    """The `views` of a scene as `images` from one `camera`, with X1 = R X0 + t."""
+
+    scene: PosedScene
+    views: tuple[int, int]
+    images: list[Image]
+    camera: Camera
+    R: np.ndarray
+    t: np.ndarray
+
+    def errors(self, points0: np.ndarray, points1: np.ndarray) -> np.ndarray:
+        """(N,) px by which `points1` miss the truth; infinite for what view 1 cannot see."""
+        there, visible = self.scene.transfer(*self.views, points0)
+        return np.where(visible, np.linalg.norm(there - points1, axis=1), np.inf)
+
+
+def scene_pair(scene: PosedScene, rng: np.random.Generator) -> ScenePair:
+    """Any two whole views of a rendered scene, through a random sensor. They may barely overlap."""
+    i, j = map(int, rng.choice(len(scene.pixels), 2, replace=False))
+    recorded = sensed([np.asarray(scene.pixels[k]) * np.float32(1 / 255) for k in (i, j)], rng)
+    images = [Image(np.rint(pixels * 255).astype(np.uint8)) for pixels in recorded]
+    (fx, _, cx), (_, fy, cy), _ = scene.K[i]
+    motion = scene.poses[j] @ np.linalg.inv(scene.poses[i])
+    return ScenePair(scene, (i, j), images, Camera(fx, fy, cx, cy), motion[:3, :3], motion[:3, 3])
 
 
 def posed_pair(

@@ -1,7 +1,7 @@
 """From pictures to a folder of weights, for each of our networks."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.digests import file_digest
 from tiepoint.core.errors import InputError, check_choice
-from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights, write_manifest
+from tiepoint.core.weights import SHIPPED_WEIGHTS, VERDICT_FILE, Weights, write_manifest
 from tiepoint.features.network import NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.matchers import spot
@@ -32,42 +32,40 @@ CHECKPOINT_FILE = "checkpoint.pt"
 CALIBRATION_PAIRS = 64
 VALIDATION_PAIRS = 96
 VALIDATION_STEPS = 500
-FINE_TUNING_RATE = 0.4  # of the rate from scratch
+FINE_TUNING_RATE = 0.5  # of the rate from scratch
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`sample` takes the folder of the sparse network, pictures and a generator. `export` takes the
-    trained module, samples and a folder. `files` are the float weights, then what is exported."""
+    """`sample` takes pictures and a generator; and first the folder of the sparse network, if this
+    one is trained `on_net`. `export` takes the trained module, samples and a folder. `files` are
+    the float weights, then what is exported."""
 
     build: Callable[[], torch.nn.Module]
-    sample: Callable[[Path, Pictures, np.random.Generator], dict[str, np.ndarray]]
+    sample: Callable[..., dict[str, np.ndarray]]
     loss: Loss
     export: Callable[[Any, Iterator[dict[str, np.ndarray]], Path], None]
     files: tuple[str, ...]
     batch: int
-
-
-def _network_sample(_: Path, pictures: Pictures, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    return make_sample(pictures, rng)
+    on_net: bool = False
 
 
 RECIPES = {
     "net": Recipe(
         Network,
-        _network_sample,
+        make_sample,
         pair_loss,
         export.export_network,
         ("network.safetensors", NETWORK_FILE),
-        6,
+        4,
     ),
     "spot": Recipe(
         Spot,
         spot_sample,
         spot_loss,
         export.export_spot,
-        ("spot.safetensors", *spot.STAGE_FILES, spot.FINE_FILE),
-        4,
+        ("spot.safetensors", spot.BACKBONE_FILE, *spot.STAGE_FILES, spot.FINE_FILE),
+        3,
     ),
     "filter": Recipe(
         outliers.OutlierNetwork,
@@ -76,6 +74,7 @@ RECIPES = {
         export.export_filter,
         ("filter.safetensors", FILTER_FILE),
         1,
+        on_net=True,
     ),
 }
 
@@ -84,10 +83,33 @@ def load_network(folder: Path, name: str = "net") -> Any:
     """The float weights of one of RECIPES, from a folder of weights."""
     network, path = RECIPES[name].build(), folder / RECIPES[name].files[0]
     try:
-        network.load_state_dict(load_file(path))
+        stored = load_file(path)
+        if name == "spot" and not any(key.startswith("backbone.") for key in stored):
+            stored |= load_network(folder).state_dict(prefix="backbone.")
+        # Older files lack the residual block, which starts out as no change.
+        block = {key: value for key, value in network.state_dict().items() if "deeper." in key}
+        network.load_state_dict(block | stored)
     except (OSError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{path} is missing, damaged or of another network") from error
     return network
+
+
+def _copy(names: Iterable[str], source: Path, folder: Path) -> None:
+    for name in names:
+        with atomic_path(folder / name) as path:
+            shutil.copyfile(source / name, path)
+
+
+def _carry_over(start: Path, out: Path, trained: str) -> None:
+    """Copy the other networks of `start` that still fit, so that `out` stands by itself."""
+    for name, recipe in RECIPES.items():
+        whole = all((start / file).exists() for file in recipe.files)
+        # These read the maps of the sparse network beside them, and fit no other.
+        tied = name == "aslfeat" or not whole
+        if name != trained and not (tied and trained == "net"):
+            _copy((file for file in recipe.files if (start / file).exists()), start, out)
+    if (start / VERDICT_FILE).exists() and start != SHIPPED_WEIGHTS:
+        _copy([VERDICT_FILE], start, out)
 
 
 def train_network(
@@ -103,57 +125,45 @@ def train_network(
 ) -> Iterator[Progress]:
     """Train one of RECIPES from the weights in `start` and export to `out`, or resume there.
 
-    From `scratch`, that network alone starts from nothing. `out` also gets whichever of `start`'s
-    other networks still fit, so that it stands by itself.
+    From `scratch`, that network alone starts from nothing; `spot` then takes a new copy of the
+    sparse network as its backbone. `out` also gets whichever of `start`'s other networks still fit.
     """
     recipe, start = RECIPES[check_choice("network", name, RECIPES)], start or SHIPPED_WEIGHTS
     if not (start / NETWORK_FILE).exists():
         raise InputError(f"cannot read the weights {start / NETWORK_FILE}: there is no such file")
-    torch.manual_seed(seed)
-    network = (
-        recipe.build()
-        if scratch
-        else load_network(Weights(start).holding(recipe.files[-1]).folder, name)
-    )
-    if (out / NETWORK_FILE).exists() and not (out / CHECKPOINT_FILE).exists():
+    if out.resolve() == start.resolve() or (
+        (out / NETWORK_FILE).exists() and not (out / CHECKPOINT_FILE).exists()
+    ):
         raise InputError(f"{out} holds weights that this would overwrite: choose another folder")
+    torch.manual_seed(seed)
+    source = Weights(start).holding(recipe.files[-1]).folder
+    network = recipe.build() if scratch else load_network(source, name)
+    if name == "spot" and scratch:
+        network.backbone.load_state_dict(load_network(start).state_dict())
     make_folder(out)
     size = 1 if name == "filter" else batch or recipe.batch  # its pairs differ in their size
-    run = f"pictures {pictures.checksum}, batch {size}, seed {seed}"
-    if name != "net":
-        run += f", {name} on the network {file_digest(start / NETWORK_FILE)[:8]}"
+    origin = "nothing" if scratch else file_digest(source / recipe.files[0])[:8]
+    run = f"{name} from {origin}, pictures {pictures.checksum}, batch {size}, seed {seed}"
+    if recipe.on_net or (name == "spot" and scratch):
+        run += f", on the network {file_digest(start / NETWORK_FILE)[:8]}"
+    sample = partial(recipe.sample, start) if recipe.on_net else recipe.sample
     training, held = (
-        Batches(partial(recipe.sample, start, part), size, seed + k)
-        for k, part in enumerate(replace(pictures, even=not scratch).split())
+        Batches(partial(sample, part), size, seed + k) for k, part in enumerate(pictures.split())
     )
     score = partial(
         validate, network, recipe.loss, [held[k] for k in range(-(-VALIDATION_PAIRS // size))]
     )
     if not (out / CHECKPOINT_FILE).exists():
         yield Progress(0, np.nan, np.nan, score())
+    pace = 1 if scratch else FINE_TUNING_RATE
     for now in fit(
-        network,
-        recipe.loss,
-        training,
-        steps,
-        out / CHECKPOINT_FILE,
-        run,
-        workers,
-        1 if scratch else FINE_TUNING_RATE,
+        network, recipe.loss, training, steps, out / CHECKPOINT_FILE, run, workers, pace
     ):
-        yield (
-            replace(now, validation=score())
-            if now.step % VALIDATION_STEPS == 0 or now.step == steps
-            else now
-        )
+        due = now.step % VALIDATION_STEPS == 0 or now.step == steps
+        yield replace(now, validation=score()) if due else now
     rng = np.random.default_rng(seed)
     save_network(network, name, (training.sample(rng) for _ in range(CALIBRATION_PAIRS)), out)
-    # The transformer is tied to the sparse network that it was trained on.
-    for other in {"net": ["filter"], "spot": ["net", "filter"], "filter": ["net", "spot"]}[name]:
-        for file in RECIPES[other].files:
-            if (start / file).exists():
-                with atomic_path(out / file) as path:
-                    shutil.copyfile(start / file, path)
+    _carry_over(start, out, name)
     write_manifest(out)
 
 

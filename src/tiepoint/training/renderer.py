@@ -15,9 +15,16 @@ SUPERSAMPLED = (960, 720)
 SHADOW_SIZE = (768, 768)
 NEAR, FAR = 0.15, 150.0
 # A spiral of (dx, dy, length) in px.
-_AROUND = np.array(
-    [(r * np.cos(2.4 * k), r * np.sin(2.4 * k), r) for k, r in enumerate(np.geomspace(2, 18, 14))]
-).round().astype(np.int64)
+_AROUND = (
+    np.array(
+        [
+            (r * np.cos(2.4 * k), r * np.sin(2.4 * k), r)
+            for k, r in enumerate(np.geomspace(2, 18, 14))
+        ]
+    )
+    .round()
+    .astype(np.int64)
+)
 
 _VERTEX = """#version 330
 uniform mat4 camera, placement; uniform vec3 size;
@@ -39,7 +46,8 @@ float lit(sampler2DShadow map, int k, vec3 n) {
     vec3 ray = lights[k].xyz - world; float far = length(ray); ray /= far;
     vec4 p = lamps[k] * vec4(world + (n + ray) * 0.005 * min(far, 12), 1);
     vec3 q = p.xyz / p.w * 0.5 + 0.5;
-    float seen = (texture(map, q + vec3(0.001, 0.0005, 0)) + texture(map, q - vec3(0.001, 0.0005, 0))) / 2;
+    vec3 nudge = vec3(0.001, 0.0005, 0);
+    float seen = (texture(map, q + nudge) + texture(map, q - nudge)) / 2;
     if (p.w < 0 || max(abs(p.x), abs(p.y)) > p.w) seen = 1;
     return seen * lights[k].w * 2 / (1 + far / reach);
 }
@@ -103,7 +111,11 @@ def look_at(eye: np.ndarray, target: np.ndarray, roll: float = 0.0) -> np.ndarra
     right = np.cross(ahead, [1e-4, 1, 0])
     right /= np.linalg.norm(right)
     pose = np.eye(4)
-    pose[:3, :3] = cv2.Rodrigues(np.array([0.0, 0, roll]))[0] @ [right, np.cross(ahead, right), ahead]
+    pose[:3, :3] = cv2.Rodrigues(np.array([0.0, 0, roll]))[0] @ [
+        right,
+        np.cross(ahead, right),
+        ahead,
+    ]
     pose[:3, 3] = -pose[:3, :3] @ eye
     return pose
 

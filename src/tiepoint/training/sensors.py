@@ -5,7 +5,16 @@ import numpy as np
 
 from tiepoint.training.scenes import smooth_noise
 
-NOISE_KINDS = ("gaussian", "speckle", "radar", "photon", "correlated", "stripes", "impulse", "camera")
+NOISE_KINDS = (
+    "gaussian",
+    "speckle",
+    "radar",
+    "photon",
+    "correlated",
+    "stripes",
+    "impulse",
+    "camera",
+)
 NOISE_SHARES = (0.36, 0.1, 0.07, 0.04, 0.1, 0.05, 0.03, 0.25)
 
 

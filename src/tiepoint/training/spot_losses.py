@@ -1,17 +1,12 @@
 """Training pairs for the spot-guided transformer, and what it is trained to do with them."""
 
-from pathlib import Path
-
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tiepoint.core.view import View
-from tiepoint.core.weights import Weights
-from tiepoint.features.grid import grid_of
-from tiepoint.features.network import network_maps
+from tiepoint.features.contrast import normalize_contrast
+from tiepoint.features.grid import anchors_of
 from tiepoint.matchers.cells import (
     CELL_PX,
     SHARPNESS,
@@ -20,15 +15,17 @@ from tiepoint.matchers.cells import (
     dual_softmax,
     find_spots,
 )
-from tiepoint.training.losses import half_precision
-from tiepoint.training.pairs import Rendering, Shares, render_pair, transfer
+from tiepoint.training.losses import corner_loss, half_precision
+from tiepoint.training.model import corner_map
+from tiepoint.training.multiview import Crops
+from tiepoint.training.pairs import Shares, corner_targets, draw_pair, sensed
 from tiepoint.training.pictures import Pictures
 from tiepoint.training.spot_model import Spot, SpotAttention
 
 SIDE = 256
 CELLS = 160  # that the coarse loss looks at, per image
 MATCHES = 96  # that the fine loss looks at, per pair
-SHARES = Shares(aligned=0.15, modality=0.12, noisy=0.55)
+SHARES = Shares(modality=0.08, noisy=0.45)
 UNRELATED_SHARE = 0.05
 FLOOR = 0.003  # of a coarse match's confidence: lower than in matching, for examples of wrong ones
 REACH_PX = 9.0
@@ -36,52 +33,39 @@ RIGHT_PX = 3.0
 STAGE_WEIGHTS = (0.4, 0.3, 0.5)
 
 
-def _truth(points: np.ndarray, own: Rendering, other: Rendering) -> tuple[np.ndarray, np.ndarray]:
-    where = points[None].astype(np.float32)
-    there, _, visible = transfer(
-        cv2.remap(own.surface, where[..., 0], where[..., 1], cv2.INTER_LINEAR), other, 2.5
-    )
-    return there[0].clip(-SIDE, 2 * SIDE), visible[0]
+def spot_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """One pair, or now and then two unrelated views.
 
-
-def spot_sample(
-    backbone: Path, pictures: Pictures, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """One pair, as the network in the folder `backbone` sees it.
-
-    tokens, fine: both `Grid`s. cells (2, CELLS), with where their middles go (`targets`) and
-    whether they are `visible` there. anchors, landings, landed: the same for view 0's anchors.
+    images, corners: as from `make_sample`. cells (2, CELLS), with where their middles go
+    (`targets`) and whether they are `visible` there. landings, landed (S/2, S/2, ...): the same for
+    all of view 0. known: where that is the truth, and not merely the lack of a label.
     """
-    views = render_pair(pictures, rng, SIDE, SHARES)
-    related = rng.random() > UNRELATED_SHARE
-    shown = views if related else [views[0], render_pair(pictures, rng, SIDE, SHARES)[0]]
-    grids = [
-        grid_of(
-            network_maps(
-                View(np.rint(view.pixels * 255).astype(np.uint8), None, np.eye(3)),
-                Weights(backbone),
-            )
-        )
-        for view in shown
-    ]
-    middles = centres(np.arange((SIDE // CELL_PX) ** 2), SIDE // CELL_PX)
+    crops = draw_pair(pictures, rng, SIDE, SHARES)
+    if rng.random() < UNRELATED_SHARE:
+        images = [crops.images[0], draw_pair(pictures, rng, SIDE, SHARES).images[0]]
+        nowhere = np.full_like(crops.warps[0], np.nan)
+        crops = Crops(images, [nowhere] * 2, [np.zeros_like(crops.visible[0])] * 2)
+    _, corners = corner_targets(crops)
+    warps = [np.where(np.isnan(warp), np.float32(0), warp.clip(0, SIDE)) for warp in crops.warps]
     chosen = []
-    for this in (0, 1):
-        there, visible = _truth(middles, views[this], views[1 - this])
-        weight = (grids[this].strengths.clip(0) + 0.15) * visible + 1e-9
+    for warp, visible, strength in zip(warps, crops.visible, corners, strict=True):
+        middles = [np.s_[y::4, x::4] for y in (1, 2) for x in (1, 2)]
+        places = np.reshape([warp[middle] for middle in middles], (4, -1, 2))
+        seen = np.all([visible[middle] for middle in middles], axis=0).ravel()
+        seen &= np.ptp(places, axis=0).max(1) < CELL_PX  # not across the edge of a surface
+        weight = (anchors_of(strength)[1] + 0.05) * seen + 1e-9
         cells = np.argsort(rng.exponential(size=len(weight)) / weight)[:CELLS]
-        chosen.append((cells, there[cells], visible[cells] & related))
+        chosen.append((cells, places.mean(0)[cells], seen[cells]))
     cells, targets, seen = (np.stack(part) for part in zip(*chosen, strict=True))
-    landings, landed = _truth(middles + grids[0].anchors, views[0], views[1])
     return {
-        "tokens": np.stack([grid.tokens for grid in grids]),
-        "fine": np.stack([grid.fine for grid in grids]),
+        "images": np.stack([normalize_contrast(v) for v in sensed(crops.images, rng, SHARES)]),
+        "corners": corners,
         "cells": cells,
         "targets": targets,
         "visible": seen,
-        "anchors": grids[0].anchors.astype(np.float32),
-        "landings": landings,
-        "landed": landed & related,
+        "landings": warps[0],
+        "landed": crops.visible[0],
+        "known": crops.visible[0] | (not crops.sparse),
     }
 
 
@@ -130,18 +114,18 @@ def _coarse_loss(descriptors: Tensor, batch: dict[str, Tensor]) -> Tensor:
 
 
 def _fine_loss(
-    network: Spot, descriptors: Tensor, batch: dict[str, Tensor]
+    network: Spot, descriptors: Tensor, fine: Tensor, corners: Tensor, batch: dict[str, Tensor]
 ) -> tuple[Tensor, Tensor]:
     plain, columns = descriptors.detach().cpu().numpy(), descriptors.shape[2]
     parts = []
-    for pair in zip(plain[::2], plain[1::2], strict=True):
+    for *pair, strength in zip(plain[::2], plain[1::2], corners[::2].cpu().numpy(), strict=True):
         found = coarse_matches(*pair, FLOOR)
         found = found if len(found.cells0) else coarse_matches(*pair, -1)
         rows = np.linspace(0, len(found.cells0) - 1, MATCHES).astype(int)
         counts = np.full(MATCHES, len(found.cells0) / MATCHES)
         parts.append(
             (
-                found.cells0[rows],
+                anchors_of(strength)[0][found.cells0[rows]],
                 centres(found.cells0[rows], columns),
                 centres(found.cells1[rows], columns),
                 found.affines[rows],
@@ -149,15 +133,16 @@ def _fine_loss(
                 counts,
             )
         )
-    cells, points0, points1, affines, confidence, worth = (
+    anchors, points0, points1, affines, confidence, worth = (
         torch.from_numpy(np.stack(part)).to(descriptors) for part in zip(*parts, strict=True)
     )
-    asked = torch.arange(len(cells))[:, None], cells.long()
-    anchors, truth, landed = (batch[name][asked] for name in ("anchors", "landings", "landed"))
+    x, y = ((points0 + anchors) / 2).long().unbind(2)
+    asked = torch.arange(len(x))[:, None], y, x
+    truth, landed, known = (batch[name][asked] for name in ("landings", "landed", "known"))
     points1 = points1 + (affines @ anchors[..., None])[..., 0]
     placed, log_sigmas, logits = network.fine(
-        batch["fine"][:, 0],
-        batch["fine"][:, 1],
+        fine[::2],
+        fine[1::2],
         points0 + anchors,
         points1,
         affines,
@@ -167,16 +152,18 @@ def _fine_loss(
     near = landed & ((points1 - truth).norm(dim=2) < REACH_PX)
     placing = ((errors / log_sigmas.exp() + 2 * log_sigmas) * near).sum() / (near.sum() + 1)
     right = landed & (errors < RIGHT_PX)
-    judging = F.binary_cross_entropy_with_logits(logits, right.float())
-    return 0.25 * placing + 0.5 * judging, (right * worth).sum() / (batch["landed"].sum() + 1)
+    judging = F.binary_cross_entropy_with_logits(logits, right.float(), known.float())
+    visible_cells = batch["landed"].sum() / (CELL_PX / 2) ** 2
+    return 0.25 * placing + 0.5 * judging, (right * worth).sum() / (visible_cells + 1)
 
 
 def spot_loss(network: Spot, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The loss on a batch of `spot_sample`s, and the share of visible cells matched within 3 px."""
-    stages = run_stages(
-        network, batch["tokens"].flatten(0, 1).contiguous(memory_format=torch.channels_last)
-    )
-    fine, matched = _fine_loss(network, stages[-1], batch)
-    return fine + sum(
-        w * _coarse_loss(d, batch) for w, d in zip(STAGE_WEIGHTS, stages, strict=True)
-    ), matched
+    images = batch["images"].flatten(0, 1)[:, None].contiguous(memory_format=torch.channels_last)
+    with half_precision(images.device):
+        corners, fine, coarse, _ = (values.float() for values in network.backbone(images))
+    corners, tokens = corner_map(corners), torch.cat([coarse, F.avg_pool2d(fine, 2)], 1)
+    stages = run_stages(network, tokens * (tokens.square().mean(1, keepdim=True) + 1e-6).rsqrt())
+    placing, matched = _fine_loss(network, stages[-1], fine, corners.detach(), batch)
+    matching = sum(w * _coarse_loss(d, batch) for w, d in zip(STAGE_WEIGHTS, stages, strict=True))
+    return placing + matching + corner_loss(corners, batch), matched

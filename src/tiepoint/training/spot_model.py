@@ -1,4 +1,4 @@
-"""The spot-guided transformer's layers, on top of the sparse network's maps.
+"""The spot-guided transformer's layers, on top of its own copy of the sparse network.
 
 Three stages refine a token per cell. Between them, each cell attends to its spots in the other
 image; `matchers.cells` picks those. A fine stage then places each match within its cell.
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from tiepoint.matchers.attention import attend, attend_backward
 from tiepoint.matchers.cells import SHARPNESS, Spots
+from tiepoint.training.model import Network
 
 WIDTH = 96
 DESCRIPTOR = 64
@@ -204,5 +205,7 @@ class Spot(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
+        self.backbone = Network()
+        self.backbone.to4.requires_grad_(False)  # edges and blobs: costly to train, and settled
         self.stages = nn.ModuleList(Stage(first=not k) for k in range(STAGES))
         self.fine = Fine()

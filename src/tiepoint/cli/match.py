@@ -90,7 +90,7 @@ def match(
         plots.save_plot(result, a.image, b.image, plot)
     if report:
         labels = reports.label(image0, band0, page0), reports.label(image1, band1, page1)
-        cameras = [c and read_camera(c, i.image) for c, i in ((camera0, a), (camera1, b))]
+        cameras = [read_camera(c, i.image) if c else None for c, i in ((camera0, a), (camera1, b))]
         reports.save_report(report, reports.match_page(result, a.image, b.image, labels, cameras))
     print(result.to_json() if json else summarize(result))
     if depth and result.ok:

@@ -3,6 +3,8 @@
 `radial`, `opencv` and `fisheye` are OpenCV's formulas, and the rest are COLMAP's.
 """
 
+from typing import Any
+
 import cv2
 import numpy as np
 
@@ -20,6 +22,7 @@ MODELS = {
 }
 _CONVERGED = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-13)
 _NEWTON_STEPS = 30
+_iterate: Any = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)  # OpenCV 4, or 5
 
 
 def distort(model: str, k: tuple[float, ...], rays: np.ndarray) -> np.ndarray:
@@ -54,7 +57,7 @@ def undistort(model: str, k: tuple[float, ...], seen: np.ndarray) -> np.ndarray:
     if model == "fisheye":
         return cv2.fisheye.undistortPoints(seen[:, None], np.eye(3), np.array(k)).reshape(-1, 2)
     if model in ("radial", "opencv"):
-        rays = cv2.undistortPoints(seen[:, None], np.eye(3), _padded(k), criteria=_CONVERGED)
+        rays = _iterate(seen[:, None], np.eye(3), _padded(k), R=None, P=None, criteria=_CONVERGED)
         return rays.reshape(-1, 2)
     # Newton's method, from near the axis, where every lens is regular.
     rays = seen / 2

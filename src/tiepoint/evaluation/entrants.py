@@ -74,6 +74,7 @@ def read_entrants(
 
 def _options(method: Any) -> tuple[str, dict[str, Any]]:
     """A method's name, and its options of `match`."""
+    own: dict[str, Any]
     if isinstance(method, str):
         head, *rest = re.split(r":(?=\w+=)", method)
         name, own = (

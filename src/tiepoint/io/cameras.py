@@ -84,7 +84,7 @@ def _opencv_storage(text: str) -> dict[str, Any]:
 
 
 def _from_table(text: str) -> Camera:
-    """A 3×3 matrix; one row of fx fy cx cy [distortion], or under a header; or a line of cameras.txt."""
+    """A 3×3 matrix; a row of fx fy cx cy [distortion], with any header; or COLMAP's line."""
     rows = []
     for line in text.splitlines():
         if doubtful := re.search(r"^\s*[,;]\s*[-\d]|\(\s*[\d.]+\s*\)", line.partition("#")[0]):

@@ -75,7 +75,9 @@ class _Shown:
     def rays(self, camera: Camera) -> list:
         """Undistorted homogeneous points on a square grid from corner to corner; None for none."""
         cells = 1 if camera.model == "pinhole" else RAY_CELLS
-        grid = np.stack(np.meshgrid(*np.linspace(*self.corners, cells + 1).T), axis=-1)
+        grid = np.stack(
+            np.meshgrid(*np.linspace(self.corners[0], self.corners[1], cells + 1).T), axis=-1
+        )
         ideal = homogeneous(camera.undistort(grid.reshape(-1, 2)))
         if cells > 1:  # as unit rays, they vary smoothly even where a fisheye's points run away
             ideal /= np.linalg.norm(ideal @ np.linalg.inv(camera.K).T, axis=1, keepdims=True)

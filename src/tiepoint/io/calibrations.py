@@ -81,7 +81,7 @@ def colmap_camera(name: str, values: list[float]) -> Camera:
 
 def to_colmap(camera: Camera) -> tuple[str, list[float]]:
     """The name of the simplest of COLMAP's models that holds `camera`, and its parameters."""
-    used = np.trim_zeros(list(camera.distortion), "b")
+    used: list[float] = np.trim_zeros(np.array(camera.distortion), "b").tolist()
     lenses = ("radial", "opencv") if camera.model == "radial" else (camera.model,)
     for name, (focals, count, lens) in COLMAP_MODELS.items():
         if lens in lenses and count >= len(used) and (focals == 2 or camera.fx == camera.fy):
@@ -110,7 +110,8 @@ def from_mapping(given: Mapping, strict: bool) -> Camera:
     if "K" in values:
         numbers = _floats(values, "K")
         if len(numbers) == 4:  # Kalibr
-            return Camera(*numbers, *lens)
+            fx, fy, cx, cy = numbers
+            return Camera(fx, fy, cx, cy, *lens)
         K = np.reshape(numbers, (3, 3) if len(numbers) == 9 else -1)
         by_columns = spelled["K"] == "intrinsic_matrix" and np.ndim(values["K"]) == 1  # Open3D
         return Camera.from_matrix(K.T if by_columns and not any(numbers[2:6:3]) else K, *lens)

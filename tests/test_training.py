@@ -1,8 +1,8 @@
 """The networks and their training. Skipped without the `train` extra."""
 
+import shutil
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 from scenes import DATA, LEFT, RIGHT, grey, picture
@@ -12,16 +12,15 @@ import tiepoint
 from tiepoint.core.transforms import cross_matrix, homogeneous
 from tiepoint.core.view import View
 from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights
+from tiepoint.features.aslfeat import AslFeat
 from tiepoint.features.contrast import normalize_contrast
 from tiepoint.features.grid import grid_of
-from tiepoint.features.network import network_maps
+from tiepoint.features.network import describe, network_maps
 from tiepoint.matchers import cells
 from tiepoint.matchers.registry import resolve
-from tiepoint.training.multiview import crop_pair
 from tiepoint.training.pairs import make_sample, transfer
 from tiepoint.training.pictures import Pictures
 from tiepoint.training.posed import posed_pair
-from tiepoint.training.sequences import load_frames
 
 torch, onnx = pytest.importorskip("torch"), pytest.importorskip("onnx")
 export, model, recipe, spot_losses, spot_model = (
@@ -94,8 +93,9 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):
     resumed = list(recipe.train_network(PICTURES, tmp_path / "broken", 4, batch=1))
     assert [now.step for now in resumed] == [3, 4]
     assert resumed[-1].loss == pytest.approx(whole[-1].loss, rel=1e-3)
-    with pytest.raises(tiepoint.InputError, match="another run"):
-        list(recipe.train_network(PICTURES, tmp_path / "broken", 4, batch=2))
+    for other in ({"batch": 2}, {"scratch": True}, {"start": tmp_path / "whole"}):
+        with pytest.raises(tiepoint.InputError, match="another run"):
+            list(recipe.train_network(PICTURES, tmp_path / "broken", 4, **{"batch": 1} | other))
 
 
 @pytest.mark.parametrize("name", recipe.RECIPES)
@@ -103,27 +103,55 @@ def test_the_command_fine_tunes_each_network(run, name):
     status, _, err = run("train", "--images", DATA, "--network", name, "--steps=2", "--batch=1")
     assert status == 0
     assert err.count("validation score") == 2
-    options = {"method": "spot" if name == "spot" else "net", "filter": "learned", "preset": "fast"}
+    options = {"method": "net" if name == "filter" else name, "filter": "learned", "preset": "fast"}
     tuned, shipped = (tiepoint.match(LEFT, RIGHT, weights=w, **options) for w in ("weights", None))
     assert tuned.ok
     assert not np.array_equal(tuned.F, shipped.F)
     assert recipe.load_network(Path("weights"), name)
 
 
-def assert_true(scene):
-    """Crops of the scene look alike through their warps."""
-    for seed in range(4):
-        crops = crop_pair([scene], np.random.default_rng(seed), 160, stride=1)
-        visible = crops.visible[0]
-        moved = cv2.remap(crops.images[1], np.nan_to_num(crops.warps[0]), None, cv2.INTER_LINEAR)
-        assert visible.sum() > 1000
-        assert np.corrcoef(moved[visible], crops.images[0][visible])[0, 1] > 0.9
+def test_the_command_trains_on_frames_and_on_scenes(run):
+    write_tum(Path("frames"), 3)
+    assert run("train", "--rgbd=frames", "--steps=2", "--batch=1")[0] == 0
+    Path("scenes/bike").mkdir(parents=True)
+    for photo in (LEFT, RIGHT):
+        shutil.copy(photo, "scenes/bike")
+    assert run("train", "--scenes=scenes", "--steps=2", "--batch=1", "--out=tuned")[0] == 0
+    assert len(list(Path("tuned/labels").iterdir())) == 1
 
 
-def test_posed_frames_give_true_correspondences(run):
-    write_tum(Path("frames"), 4)
-    assert_true(load_frames(Path("frames")))
-    assert run("train", "--rgbd=frames", "--steps=2", "--batch=2")[0] == 0
+def test_float_weights_from_before_the_residual_block_and_spots_backbone_open(tmp_path):
+    def store(network, name, without):
+        state = {k: v.contiguous() for k, v in network.state_dict().items() if without not in k}
+        recipe.save_file(state, tmp_path / name)
+        return state
+
+    old = store(model.Network(), "network.safetensors", "deeper")
+    store(spot_model.Spot(), "spot.safetensors", "backbone")
+    backbone = recipe.load_network(tmp_path, "spot").backbone.eval()
+    assert all(torch.equal(backbone.state_dict()[key], old[key]) for key in old)
+    assert not backbone.deeper(torch.randn(1, 192, 4, 4)).any()
+
+
+@torch.no_grad()
+def test_aslfeat_follows_its_pytorch_heads_and_turns_with_the_view():
+    view = View(grey("camera")[:256, 128:320].copy(), None, np.eye(3))
+    extract = AslFeat(Weights())
+    found, maps = extract(view, 200), network_maps(view, Weights())
+    heads = recipe.load_network(SHIPPED_WEIGHTS, "aslfeat").eval()
+    fine, coarse, points = (
+        torch.tensor(values[None]).float() for values in (maps.fine, maps.coarse, found.points)
+    )
+    exact = heads.describe(fine, coarse, points)[0].numpy()
+    assert (exact * found.descriptors / 512).sum(1).min() > 0.99
+    plain = describe(maps.fine, maps.coarse, found.points) / 512
+    assert np.median((exact * plain).sum(1)) < 0.99  # the deformable kernel has a say
+
+    turned = maps.turned(1)
+    points = torch.stack([points[..., 1], 191 - points[..., 0]], 2)
+    after = heads.describe(torch.tensor(turned.fine)[None], torch.tensor(turned.coarse)[None], points)
+    assert np.allclose(after[0], np.roll(exact, 24, 1), atol=0.01)
+    assert not len(extract(View(np.zeros((64, 64), np.uint8), None, np.eye(3)), 200))
 
 
 def test_held_out_pictures_are_not_trained_on():

@@ -59,21 +59,26 @@ class NetworkExtractor:
     def __call__(self, view: View, limit: int) -> Features:
         """The best `limit` keypoints of a view whose sides are multiples of 16."""
         maps = network_maps(view, self.weights)
-        # The map is an average over views, so smooth that neighbouring corners merge.
-        corners = maps.corners + SHARPENING * (
-            maps.corners - cv2.GaussianBlur(maps.corners, (0, 0), 1)
-        )
-        points, strengths = find_peaks(corners, MIN_STRENGTH, BORDER_PX // 2)
-        points = points * 2 + 0.5
-        x, y = (points + 0.5).astype(int).T
-        scores = strengths / (1 + np.exp(-maps.trust[y // 8, x // 8].mean(1)))
-        # Blank areas have nothing to match by but their distance from the border.
-        scores *= cv2.morphologyEx(view.pixels, cv2.MORPH_GRADIENT, _NEARBY)[y, x] >= MIN_RANGE
-        scores *= view.clear(points, MASK_MARGIN_PX)
-        best = np.argsort(-scores, kind="stable")[: min(limit, np.count_nonzero(scores))]
-        points = points[best]
+        points = keypoints(view, maps.corners, maps.trust, limit)
         frames = np.broadcast_to(np.eye(2), (len(points), 2, 2))
         return Features(*view.map_back(points, frames), describe(maps.fine, maps.coarse, points))
+
+
+def keypoints(view: View, corners: np.ndarray, trust: np.ndarray, limit: int) -> np.ndarray:
+    """The best `limit` peaks (N, 2) of a half-resolution map, in the view's pixels."""
+    # The map is an average over views, so smooth that neighbouring corners merge.
+    corners = corners + SHARPENING * (
+        corners - cv2.GaussianBlur(corners, (0, 0), 1)
+    )
+    points, strengths = find_peaks(corners, MIN_STRENGTH, BORDER_PX // 2)
+    points = points * 2 + 0.5
+    x, y = (points + 0.5).astype(int).T
+    scores = strengths / (1 + np.exp(-trust[y // 8, x // 8].mean(1)))
+    # Blank areas have nothing to match by but their distance from the border.
+    scores *= cv2.morphologyEx(view.pixels, cv2.MORPH_GRADIENT, _NEARBY)[y, x] >= MIN_RANGE
+    scores *= view.clear(points, MASK_MARGIN_PX)
+    best = np.argsort(-scores, kind="stable")[: min(limit, np.count_nonzero(scores))]
+    return points[best]
 
 
 def quarter_turned(features: Features, turns: int) -> Features:

@@ -1,5 +1,6 @@
 """From a trained PyTorch network to the files that Tiepoint runs."""
 
+import copy
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
@@ -12,9 +13,11 @@ from onnxruntime import quantization
 from torch import Tensor, nn
 
 from tiepoint.core.atomic import atomic_path
+from tiepoint.features.aslfeat import DESCRIPTORS_FILE, PEAKS_FILE, SHAPES_FILE
 from tiepoint.features.network import NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.matchers.spot import BACKBONE_FILE, FINE_FILE, STAGE_FILES
+from tiepoint.training.aslfeat import LENGTH, MAPS, Heads, TapLayer
 from tiepoint.training.model import Network, TurnConv, corner_map
 from tiepoint.training.outliers import INPUTS, OutlierNetwork
 from tiepoint.training.spot_model import MESSAGE, WIDTH, Spot
@@ -24,19 +27,28 @@ Samples = Iterator[dict[str, np.ndarray]]
 OUTPUTS = ["corners", "fine", "coarse", "trust"]
 
 
+def written_out(module: nn.Module) -> nn.Module:
+    """A copy in which each layer's turned filters and batch norm are one plain layer."""
+    plain = copy.deepcopy(module).cpu()
+    for name, layer in module.named_modules():
+        if isinstance(layer, TurnConv):
+            kernel, bias = (part.detach().cpu() for part in layer.folded())
+            outputs, inputs, size, _ = kernel.shape
+            steps: list[nn.Module] = [nn.Conv2d(inputs, outputs, size, layer.stride, layer.padding)]
+            if isinstance(layer, TapLayer):
+                kernel = kernel.permute(0, 2, 3, 1).flatten(1)
+                steps = [nn.Flatten(), nn.Linear(kernel.shape[1], outputs)]
+            steps[-1].load_state_dict({"weight": kernel, "bias": bias})
+            plain.set_submodule(name, nn.Sequential(*steps, *[nn.ReLU()] * layer.relu))
+    return plain
+
+
 class Deployed(nn.Module):
     """The network as plain convolutions, with outputs laid out as the extractor reads them."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.network = Network()
-        for name, layer in network.named_modules():
-            if isinstance(layer, TurnConv):
-                kernel, bias = (part.detach().cpu() for part in layer.folded())
-                outputs, inputs, size, _ = kernel.shape
-                conv = nn.Conv2d(inputs, outputs, size, layer.stride, layer.padding)
-                conv.load_state_dict({"weight": kernel, "bias": bias})
-                self.network.set_submodule(name, nn.Sequential(conv, *[nn.ReLU()] * layer.relu))
+        self.network = written_out(network)
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         corners, *maps = self.network(image)
@@ -75,6 +87,23 @@ def export_filter(network: OutlierNetwork, samples: Samples, folder: Path) -> No
     with atomic_path(folder / FILTER_FILE) as path:
         axes = {name: {0: "matches"} for name in (*INPUTS, "logits", "corrections")}
         to_onnx(network, {name: torch.from_numpy(sample[name]) for name in INPUTS}, path, axes)
+
+
+def export_aslfeat(heads: Heads, samples: Samples, folder: Path) -> None:
+    """Write the detector, and the two halves of the deformable convolution."""
+    sample = next(samples)
+    maps = {name: torch.from_numpy(sample[f"{name}_map"][:1]) for name in MAPS}
+    with atomic_path(folder / PEAKS_FILE) as path:
+        axes = {name: {1: f"{name}_rows", 2: f"{name}_columns"} for name in (*MAPS, "scores")}
+        to_onnx(written_out(heads.peaks), maps, path, axes)
+    taps = {"taps": torch.zeros(7, 9, LENGTH)}
+    for file, part, inputs, outputs in (
+        (SHAPES_FILE, heads.shapes, taps, ("offsets", "masks")),
+        (DESCRIPTORS_FILE, heads.descriptors, taps | {"masks": torch.ones(7, 9)}, ("descriptors",)),
+    ):
+        with atomic_path(folder / file) as path:
+            axes = {name: {0: "points"} for name in (*inputs, *outputs)}
+            to_onnx(written_out(part), inputs, path, axes)
 
 
 def export_spot(network: Spot, samples: Samples, folder: Path) -> None:

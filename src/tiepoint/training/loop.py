@@ -97,7 +97,8 @@ def fit(
     if checkpoint.exists():
         state = torch.load(checkpoint, map_location=device, weights_only=True)
         if state["run"] != run:
-            raise InputError(f"{checkpoint} is of another run ({state['run']}; this is {run})")
+            runs = f"{state['run']}; this is {run}"
+            raise InputError(f"{checkpoint} is of another run ({runs}): choose another folder")
         network.load_state_dict(state["network"])
         for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)

@@ -196,11 +196,12 @@ def _spread(ties: np.ndarray, places: np.ndarray, back: np.ndarray, cells: int) 
 
 
 def _framings(
-    shared: np.ndarray, shapes: list[tuple[int, ...]], rng: np.random.Generator, side: int
+    shared: np.ndarray, shapes: list[tuple[int, ...]], rng: np.random.Generator, side: int, slant: float
 ) -> list[np.ndarray]:
     """3×3 maps from two views to crops around one of their (N, 4) correspondences.
 
-    A large turn or zoom is undone in part, as the search would; slant and parallax all stay.
+    A large turn or zoom is undone in part, as the search would; slant and parallax all stay,
+    and a random stretch of about exp(`slant`) is added.
     """
     distances = np.linalg.norm(shared[:, :2] - shared[rng.integers(len(shared)), :2], axis=1)
     near = shared[np.argsort(distances)[: max(MIN_SHARED, (distances < side / 2).sum())]]
@@ -208,13 +209,15 @@ def _framings(
     first, second = ((near - middles)[:, k : k + 2] @ [1, 1j] for k in (0, 2))
     angle = np.angle(np.vdot(first, second))
     zoom = np.log((np.linalg.norm(second) + 1) / (np.linalg.norm(first) + 1)).clip(-1.4, 1.4)
-    angle = angle - angle.clip(-MAX_TURN, MAX_TURN) + rng.normal(0, 0.13)
-    zoom = zoom - zoom.clip(-MAX_LOG_ZOOM, MAX_LOG_ZOOM) + rng.normal(0, 0.14)
+    angle = angle - angle.clip(-MAX_TURN, MAX_TURN) + rng.normal(0, 0.2)
+    zoom = zoom - zoom.clip(-MAX_LOG_ZOOM, MAX_LOG_ZOOM) + rng.normal(0, 0.17)
     common = turn(rng.normal(0, 0.8 if rng.random() < 0.25 else 0.05)) * [rng.choice([-1, 1]), 1]
     common *= max(np.exp(rng.uniform(-0.3, 0.3)), side / min(*shapes[0], *shapes[1]))
+    axis, tilt = turn(rng.uniform(0, np.pi)), min(rng.exponential(slant), 0.9)
     framings = []
     for half, middle, shape in zip((0.5, -0.5), middles.reshape(2, 2), shapes, strict=True):
-        linear = common @ turn(half * angle) * np.exp(half * zoom + rng.normal(0, 0.05, 2))
+        stretch = axis * np.exp([half * tilt / 2, -half * tilt / 2]) @ axis.T
+        linear = common @ turn(half * angle) @ stretch * np.exp(half * zoom)
         margin = np.minimum(0.45 * side / np.abs(linear).max(), np.array(shape[::-1]) / 2)
         # Without a shift, the network learns to match by distance from the border.
         middle = np.clip(middle + rng.uniform(-0.1, 0.1, 2) * side, margin, shape[::-1] - margin)
@@ -234,7 +237,9 @@ def crop_pair(
     else:
         return None
     pixels = [np.asarray(scene.pixels[k]) for k in views]
-    framings = _framings(shared, [view.shape for view in pixels], rng, side)
+    # Views that could be tied are seldom far apart.
+    slant = 0.3 if isinstance(scene, TiedScene) else 0.05
+    framings = _framings(shared, [view.shape for view in pixels], rng, side, slant)
     to_cells, cells = affine(np.eye(2) / stride, 0.5 / stride - 0.5), side // stride
     images, warps, seen = [], [], []
     for this, other in ((0, 1), (1, 0)):

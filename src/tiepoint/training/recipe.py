@@ -15,11 +15,13 @@ from safetensors.torch import load_file, save_file
 from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.digests import file_digest
 from tiepoint.core.errors import InputError, check_choice
-from tiepoint.core.weights import SHIPPED_WEIGHTS, VERDICT_FILE, Weights, write_manifest
+from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights, write_manifest
+from tiepoint.features import aslfeat
 from tiepoint.features.network import NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.matchers import spot
 from tiepoint.training import export, outliers
+from tiepoint.training.aslfeat import Heads, aslfeat_loss, aslfeat_sample
 from tiepoint.training.loop import Batches, Loss, Progress, fit, validate
 from tiepoint.training.losses import pair_loss
 from tiepoint.training.model import Network
@@ -29,6 +31,7 @@ from tiepoint.training.spot_losses import spot_loss, spot_sample
 from tiepoint.training.spot_model import Spot
 
 CHECKPOINT_FILE = "checkpoint.pt"
+BUILT_ON_NET = ("spot", "aslfeat")  # so they are not carried along with a new one
 CALIBRATION_PAIRS = 64
 VALIDATION_PAIRS = 96
 VALIDATION_STEPS = 500
@@ -67,6 +70,15 @@ RECIPES = {
         ("spot.safetensors", spot.BACKBONE_FILE, *spot.STAGE_FILES, spot.FINE_FILE),
         3,
     ),
+    "aslfeat": Recipe(
+        Heads,
+        aslfeat_sample,
+        aslfeat_loss,
+        export.export_aslfeat,
+        ("aslfeat.safetensors", aslfeat.SHAPES_FILE, aslfeat.DESCRIPTORS_FILE, aslfeat.PEAKS_FILE),
+        4,
+        on_net=True,
+    ),
     "filter": Recipe(
         outliers.OutlierNetwork,
         outliers.filter_sample,
@@ -94,22 +106,12 @@ def load_network(folder: Path, name: str = "net") -> Any:
     return network
 
 
-def _copy(names: Iterable[str], source: Path, folder: Path) -> None:
+def copy_files(names: Iterable[str], source: Path, folder: Path) -> None:
+    """Those of these files that `source` has."""
     for name in names:
-        with atomic_path(folder / name) as path:
-            shutil.copyfile(source / name, path)
-
-
-def _carry_over(start: Path, out: Path, trained: str) -> None:
-    """Copy the other networks of `start` that still fit, so that `out` stands by itself."""
-    for name, recipe in RECIPES.items():
-        whole = all((start / file).exists() for file in recipe.files)
-        # These read the maps of the sparse network beside them, and fit no other.
-        tied = name == "aslfeat" or not whole
-        if name != trained and not (tied and trained == "net"):
-            _copy((file for file in recipe.files if (start / file).exists()), start, out)
-    if (start / VERDICT_FILE).exists() and start != SHIPPED_WEIGHTS:
-        _copy([VERDICT_FILE], start, out)
+        if (source / name).exists():
+            with atomic_path(folder / name) as path:
+                shutil.copyfile(source / name, path)
 
 
 def train_network(
@@ -125,8 +127,9 @@ def train_network(
 ) -> Iterator[Progress]:
     """Train one of RECIPES from the weights in `start` and export to `out`, or resume there.
 
-    From `scratch`, that network alone starts from nothing; `spot` then takes a new copy of the
-    sparse network as its backbone. `out` also gets whichever of `start`'s other networks still fit.
+    From `scratch`, that network alone starts from nothing. If `start` has no `spot` of its own,
+    its sparse network becomes the backbone. `out` also gets whichever of `start`'s other networks
+    still fit, so that it stands by itself.
     """
     recipe, start = RECIPES[check_choice("network", name, RECIPES)], start or SHIPPED_WEIGHTS
     if not (start / NETWORK_FILE).exists():
@@ -138,13 +141,13 @@ def train_network(
     torch.manual_seed(seed)
     source = Weights(start).holding(recipe.files[-1]).folder
     network = recipe.build() if scratch else load_network(source, name)
-    if name == "spot" and scratch:
+    if new_backbone := name == "spot" and (scratch or source != start):
         network.backbone.load_state_dict(load_network(start).state_dict())
     make_folder(out)
     size = 1 if name == "filter" else batch or recipe.batch  # its pairs differ in their size
     origin = "nothing" if scratch else file_digest(source / recipe.files[0])[:8]
     run = f"{name} from {origin}, pictures {pictures.checksum}, batch {size}, seed {seed}"
-    if recipe.on_net or (name == "spot" and scratch):
+    if recipe.on_net or new_backbone:
         run += f", on the network {file_digest(start / NETWORK_FILE)[:8]}"
     sample = partial(recipe.sample, start) if recipe.on_net else recipe.sample
     training, held = (
@@ -163,7 +166,8 @@ def train_network(
         yield replace(now, validation=score()) if due else now
     rng = np.random.default_rng(seed)
     save_network(network, name, (training.sample(rng) for _ in range(CALIBRATION_PAIRS)), out)
-    _carry_over(start, out, name)
+    for other in RECIPES.keys() - {name, *(BUILT_ON_NET if name == "net" else ())}:
+        copy_files(RECIPES[other].files, start, out)
     write_manifest(out)
 
 

@@ -18,7 +18,8 @@ from tiepoint.training.multiview import ties_between
 Ties = dict[tuple[int, int], np.ndarray]
 
 MAX_GAP = 15  # in a long sequence, photos further apart than this are neither matched nor chained
-MIN_TIES = 25
+NEAR_GAP = 2  # photos further apart are matched only as long as the one before them matches
+MIN_TIES, MAX_TIES = 25, 1000
 MIN_CONFIDENCE = 0.9
 NEIGHBOURS = 10
 AFFINE_PX, LINK_PX, CYCLE_PX, EPIPOLAR_PX = 3.0, 8.0, 4.0, 2.0
@@ -33,9 +34,10 @@ def match_views(pixels: Sequence[np.ndarray]) -> Ties:
     """(N, 4) tie points of each pair i < j that Tiepoint is sure of."""
     images, found = [tiepoint.extract(view) for view in pixels], {}
     for i, j in _pairs(len(images)):
-        # The quick search spares the long one on pairs that do not overlap.
-        result = tiepoint.match(images[i], images[j], preset="fast")
-        result = result and tiepoint.match(images[i], images[j])
+        # Failing takes far longer than succeeding, and chains reach most of what is left out.
+        if j - i > NEAR_GAP and (i, j - 1) not in found:
+            continue
+        result = tiepoint.match(images[i], images[j], preset="fast", max_points=MAX_TIES)
         if result and result.confidence > MIN_CONFIDENCE:
             found[i, j] = np.c_[result.points0, result.points1]
     return found

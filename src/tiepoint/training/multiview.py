@@ -62,7 +62,11 @@ class PosedScene:
 
     def draw(self, rng: np.random.Generator) -> tuple[int, int, np.ndarray]:
         """Two views, and (N, 4) correspondences between them, mostly where there is detail."""
-        i, j = rng.choice(len(self.pixels), 2, replace=False)
+        i, ahead = int(rng.integers(len(self.pixels))), self.poses[:, 2, :3]
+        # Near views teach little, so a view's chance grows with its angle to the first.
+        chances = 0.2 + np.arccos((ahead @ ahead[i]).clip(0.5, 1))
+        chances[i] = 0
+        j = rng.choice(len(chances), p=chances / chances.sum())
         pixels = np.asarray(self.pixels[i])
         x, y = rng.integers(0, np.subtract(pixels.shape[::-1], 3), (600, 2)).T
         detail = np.abs(pixels[y, x].astype(int) - pixels[y + 3, x + 3])

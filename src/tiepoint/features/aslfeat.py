@@ -41,6 +41,8 @@ class AslFeat:
         if len(points):
             offsets, masks = network(SHAPES_FILE).run(None, {"taps": _read(maps, points, TAPS)})
             inputs = {"taps": _read(maps, points, offsets), "masks": masks}
-            descriptors = np.rint(DESCRIPTOR_LENGTH * network(DESCRIPTORS_FILE).run(None, inputs)[0])
+            descriptors = np.rint(
+                DESCRIPTOR_LENGTH * network(DESCRIPTORS_FILE).run(None, inputs)[0]
+            )
         frames = np.broadcast_to(np.eye(2), (len(points), 2, 2))
         return Features(*view.map_back(points, frames), descriptors)

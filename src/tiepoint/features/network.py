@@ -12,7 +12,7 @@ from tiepoint.core.view import View
 from tiepoint.core.weights import Weights
 from tiepoint.features.contrast import normalize_contrast
 
-NETWORK_FILE = "network.onnx"
+NETWORK_FILE, FLOAT_NETWORK_FILE = "network.onnx", "network-float.onnx"
 DESCRIPTOR_LENGTH = 512
 MIN_STRENGTH = 0.1
 MIN_RANGE = 4  # grey levels around a keypoint
@@ -67,9 +67,7 @@ class NetworkExtractor:
 def keypoints(view: View, corners: np.ndarray, trust: np.ndarray, limit: int) -> np.ndarray:
     """The best `limit` peaks (N, 2) of a half-resolution map, in the view's pixels."""
     # The map is an average over views, so smooth that neighbouring corners merge.
-    corners = corners + SHARPENING * (
-        corners - cv2.GaussianBlur(corners, (0, 0), 1)
-    )
+    corners = corners + SHARPENING * (corners - cv2.GaussianBlur(corners, (0, 0), 1))
     points, strengths = find_peaks(corners, MIN_STRENGTH, BORDER_PX // 2)
     points = points * 2 + 0.5
     x, y = (points + 0.5).astype(int).T

@@ -8,7 +8,7 @@ from typing import Any
 from tiepoint.core.errors import InputError, check_choice
 from tiepoint.core.extras import require
 from tiepoint.core.weights import Weights
-from tiepoint.features import aslfeat, classic, multiscale
+from tiepoint.features import classic, multiscale
 from tiepoint.features.network import NETWORK_FILE, NetworkExtractor, quarter_turned
 from tiepoint.matchers import spot
 from tiepoint.matchers.base import KeypointMatcher, Matcher
@@ -47,10 +47,6 @@ def net(weights: Weights) -> KeypointMatcher:
 def _spot(weights: Weights, variant: str = "") -> Matcher:
     variant = variant and check_choice("variant of spot", variant, list(spot.VARIANTS)[1:])
     return spot.SpotMatcher(weights.holding(spot.FINE_FILE), net(weights), spot.VARIANTS[variant])
-
-
-def _aslfeat(weights: Weights) -> Matcher:
-    return KeypointMatcher(aslfeat.AslFeat(weights.holding(aslfeat.PEAKS_FILE)), 0.8, quarter_turned)
 
 
 def _classic(extract: Callable[..., Any], ratio: float = RATIO) -> Callable[[Weights], Matcher]:
@@ -106,7 +102,6 @@ def _published(name: str, summary: str, licence: str, *checkpoints: str) -> Meth
 _TABLE = (
     Method("net", "Our detector-descriptor network", net),
     Method("spot", "Our spot-guided transformer, without a detector", _spot, variants=True),
-    Method("aslfeat", "Our ASLFeat: descriptors that adapt to local shape", _aslfeat),
     Method("sift", "SIFT, from OpenCV", _classic(classic.sift)),
     Method("rootsift", "SIFT under the Hellinger distance", _classic(classic.root_sift)),
     # Its squared distances are Hamming distances already.

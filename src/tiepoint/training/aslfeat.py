@@ -23,7 +23,7 @@ MAPS = ("corners", "fine", "coarse")
 
 class Peaks(nn.Module):
     """The network's maps (with channels last) to a score (B, H/2, W/2), from peakiness on three
-    levels: how far a feature stands out from its neighbours in space, and from the other channels."""
+    levels: how far a feature stands out from its neighbours, and from the other channels."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tiepoint.core.atomic import atomic_path
 from tiepoint.features.aslfeat import DESCRIPTORS_FILE, PEAKS_FILE, SHAPES_FILE
-from tiepoint.features.network import NETWORK_FILE
+from tiepoint.features.network import FLOAT_NETWORK_FILE, NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.matchers.spot import BACKBONE_FILE, FINE_FILE, STAGE_FILES
 from tiepoint.training.aslfeat import LENGTH, MAPS, Heads, TapLayer
@@ -108,7 +108,7 @@ def export_aslfeat(heads: Heads, samples: Samples, folder: Path) -> None:
 
 def export_spot(network: Spot, samples: Samples, folder: Path) -> None:
     """Write the backbone, a model for each stage, and one for the fine stage."""
-    export_network(network.backbone, samples, folder, BACKBONE_FILE)
+    _export_int8(network.backbone, samples, folder / BACKBONE_FILE)
 
     def free(name: str, first: int = 2) -> dict[int, str]:
         return {first: f"{name}_rows", first + 1: f"{name}_columns"}
@@ -141,15 +141,23 @@ def export_spot(network: Spot, samples: Samples, folder: Path) -> None:
         )
 
 
-def export_network(
-    network: Network, samples: Samples, folder: Path, file: str = NETWORK_FILE
-) -> None:
-    """Write the int8 model, whose ranges are set on the `samples`."""
+def export_network(network: Network, samples: Samples, folder: Path) -> None:
+    """Write the int8 model, and its float twin for a GPU."""
+    _export_int8(network, samples, folder / NETWORK_FILE)
+    with atomic_path(folder / FLOAT_NETWORK_FILE) as path:
+        _export_float(network, path)
+
+
+def _export_float(network: Network, path: Path) -> None:
     axes = {"image": {2: "height", 3: "width"}}
     axes |= {name: {1: f"{name}_rows", 2: f"{name}_columns"} for name in OUTPUTS}
-    with tempfile.TemporaryDirectory() as scratch, atomic_path(folder / file) as path:
-        plain = Path(scratch) / "float.onnx"
-        to_onnx(Deployed(network), {"image": torch.zeros(1, 1, 64, 64)}, plain, axes)
+    to_onnx(Deployed(network), {"image": torch.zeros(1, 1, 64, 64)}, path, axes)
+
+
+def _export_int8(network: Network, samples: Samples, file: Path) -> None:
+    """Its ranges are set on the `samples`."""
+    with tempfile.TemporaryDirectory() as scratch, atomic_path(file) as path:
+        _export_float(network, plain := Path(scratch) / "float.onnx")
         quantization.quant_pre_process(plain, plain, skip_symbolic_shape=True)
         quantization.quantize_static(
             plain,

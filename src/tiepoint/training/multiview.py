@@ -200,7 +200,11 @@ def _spread(ties: np.ndarray, places: np.ndarray, back: np.ndarray, cells: int) 
 
 
 def _framings(
-    shared: np.ndarray, shapes: list[tuple[int, ...]], rng: np.random.Generator, side: int, slant: float
+    shared: np.ndarray,
+    shapes: list[tuple[int, ...]],
+    rng: np.random.Generator,
+    side: int,
+    slant: float,
 ) -> list[np.ndarray]:
     """3×3 maps from two views to crops around one of their (N, 4) correspondences.
 

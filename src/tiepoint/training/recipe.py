@@ -17,7 +17,7 @@ from tiepoint.core.digests import file_digest
 from tiepoint.core.errors import InputError, check_choice
 from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights, write_manifest
 from tiepoint.features import aslfeat
-from tiepoint.features.network import NETWORK_FILE
+from tiepoint.features.network import FLOAT_NETWORK_FILE, NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.matchers import spot
 from tiepoint.training import export, outliers
@@ -59,7 +59,7 @@ RECIPES = {
         make_sample,
         pair_loss,
         export.export_network,
-        ("network.safetensors", NETWORK_FILE),
+        ("network.safetensors", FLOAT_NETWORK_FILE, NETWORK_FILE),
         4,
     ),
     "spot": Recipe(

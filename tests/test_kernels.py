@@ -183,3 +183,19 @@ def test_a_view_maps_back_to_the_pixels_that_it_shows(seed):
     moments = cv2.moments(view.pixels)
     centre = np.array([[moments["m10"], moments["m01"]]]) / moments["m00"]
     assert np.abs(transform(view.to_image, centre) - spot).max() < 0.1
+
+
+@seeded
+def test_descriptors_of_any_range_find_their_twins(seed):
+    rng = np.random.default_rng(seed)
+    first = np.rint(rng.normal(0, 10.0 ** rng.integers(1, 5), (700, 96))).astype(np.float32)
+    order = rng.permutation(700)
+    found = nearest_neighbours(first[order], first + np.float32(0.2 * first.std()))
+    assert np.array_equal(found.index, order)
+    assert found.mutual.all()
+
+
+def test_bytes_at_the_ends_of_their_range_do_not_saturate():
+    first, second = np.random.default_rng(0).choice([0, 255], (2, 40, 640)).astype(np.float32)
+    distances = np.sort(np.square(first[:, None] - second).sum(2, dtype=float), axis=1)
+    assert np.allclose(nearest_neighbours(first, second).ratio, distances[:, 0] / distances[:, 1])

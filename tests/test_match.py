@@ -201,3 +201,22 @@ def test_damaged_weights_are_an_error(tmp_path):
 def test_bad_options_are_named(option):
     with pytest.raises(tiepoint.InputError, match=option):
         tiepoint.match(LEFT, RIGHT, **{option: "nonsense"})
+
+
+def test_only_the_order_of_a_functions_scores_matters():
+    def scored(gain, offset):
+        def method(first, second):
+            found = [cv2.SIFT_create(400).detectAndCompute(view, None) for view in (first, second)]
+            pairs = cv2.BFMatcher(crossCheck=True).match(found[0][1], found[1][1])
+            return (
+                [found[0][0][pair.queryIdx].pt for pair in pairs],
+                [found[1][0][pair.trainIdx].pt for pair in pairs],
+                [offset + gain / pair.distance for pair in pairs],
+            )
+
+        return tiepoint.match(LEFT, RIGHT, method=method, preset="fast")
+
+    small, large = scored(2.0**-10, 0), scored(2.0**20, -1000)
+    assert small.ok
+    assert small.confidence == large.confidence
+    assert np.array_equal(small.points1, large.points1)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -124,3 +125,13 @@ def test_a_device_is_used_or_refused(tmp_path):
         assert tiepoint.match(IMAGE, IMAGE, method="hardnet", weights=tmp_path, device="cuda")
     with pytest.raises(tiepoint.InputError, match="no such GPU"):
         tiepoint.match(IMAGE, IMAGE, method="hardnet", weights=tmp_path, device="cuda:99")
+
+
+def test_loftr_counts_pixels_from_their_corner_and_we_from_their_centre():
+    from tiepoint.matchers.pretrained import Dense
+
+    corner = torch.tensor([[8.0, 16.0]])
+    found = {"keypoints0": corner, "keypoints1": corner, "confidence": torch.ones(1)}
+    network = SimpleNamespace(tensor=torch.tensor, module=lambda _: found)
+    points0, points1, _ = Dense(network)(IMAGE[:64, :64], IMAGE[:64, :64])
+    assert points0.tolist() == points1.tolist() == [[7.5, 15.5]]

@@ -15,7 +15,7 @@ class _Notice(event.Listener):
     def on_start(self, event: event.Event) -> None:
         if not self.said:
             self.said = True
-            print("tiepoint: compiling for this processor; this happens once...", file=sys.stderr)
+            print("tiepoint: compiling for this processor...", file=sys.stderr)
 
     def on_end(self, event: event.Event) -> None:
         pass

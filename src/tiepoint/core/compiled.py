@@ -1,6 +1,9 @@
 """The one way that tight loops are compiled."""
 
+import os
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -15,11 +18,33 @@ _OPTIONS: dict[str, Any] = {
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile on first use, and keep the machine code on disk wherever that can be written."""
+    """Compile on first use, and keep the machine code: beside the source, or in the user's cache
+    folder, or else in a temporary one."""
+    compile_and_keep = numba.njit(cache=True, **_OPTIONS)
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
+        return compile_and_keep(function)
     except RuntimeError:  # a read-only install without a home folder, as in many containers
+        pass
+    config: Any = numba.config
+    before = config.CACHE_DIR
+    try:
+        config.CACHE_DIR = str(_private_folder())
+        return compile_and_keep(function)
+    except (OSError, RuntimeError):
         return numba.njit(**_OPTIONS)(function)
+    finally:
+        config.CACHE_DIR = before
+
+
+def _private_folder() -> Path:
+    """One that nobody else can write to, since what is cached there is run."""
+    user = os.getuid() if os.name == "posix" else 0
+    folder = Path(tempfile.gettempdir()) / f"tiepoint-{user}"
+    folder.mkdir(0o700, exist_ok=True)
+    status = folder.lstat()
+    if os.name == "posix" and (status.st_uid != user or status.st_mode & 0o077):
+        raise PermissionError(f"{folder} is not private")
+    return folder
 
 
 @kernel

@@ -1,7 +1,7 @@
 """Keypoints of one image, and correspondences between two. All in full-size image pixels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,10 +14,15 @@ class _Rows:
     """Arrays with a row per item, which are selected and joined together."""
 
     def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
+        return len(next(iter(vars(self).values())))
 
     def __getitem__(self, rows: Any) -> Self:
-        return replace(self, **{f.name: getattr(self, f.name)[rows] for f in fields(self)})
+        arrays = vars(self).values()
+        if not isinstance(rows, np.ndarray):
+            return type(self)(*(array[rows] for array in arrays))
+        # `take` is several times quicker than indexing, for arrays of more than one dimension.
+        rows = np.arange(len(self))[rows] if rows.dtype == bool else rows
+        return type(self)(*(array.take(rows, axis=0) for array in arrays))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -46,6 +51,7 @@ class Matches(_Rows):
     points0, points1 (N, 2). scores (N,): 0-1, higher is better. affines (N, 2, 2): the local map
     from image 0 to image 1. covariances (N, 2, 2): of points1 given points0, in px².
     correlations (N,): of the aligned patches, 0 for a match that has not been aligned.
+    reliabilities (N,): the probability that a match is right, by its own cues; 1 if not assessed.
     """
 
     points0: np.ndarray
@@ -54,6 +60,11 @@ class Matches(_Rows):
     affines: np.ndarray
     covariances: np.ndarray
     correlations: np.ndarray
+    reliabilities: np.ndarray = field(default_factory=lambda: np.zeros(0))
+
+    def __post_init__(self) -> None:
+        if self.reliabilities.shape != self.scores.shape:
+            object.__setattr__(self, "reliabilities", np.ones(self.scores.shape))
 
     @classmethod
     def between(cls, first: Features, second: Features, scores: np.ndarray) -> Self:

@@ -1,7 +1,6 @@
 """An image as it was read, and what is known about its noise."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import PIL.Image
@@ -9,8 +8,8 @@ import PIL.Image
 from tiepoint.core.camera import Camera
 from tiepoint.core.options import Array, FilePath, Matrix
 
-ImageLike: TypeAlias = FilePath | Array | PIL.Image.Image
-CameraLike: TypeAlias = Camera | FilePath | Matrix
+type ImageLike = FilePath | Array | PIL.Image.Image
+type CameraLike = Camera | FilePath | Matrix
 
 
 @dataclass(frozen=True, eq=False)

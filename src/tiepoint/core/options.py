@@ -13,17 +13,11 @@ from pathlib import Path
 from typing import (
     Annotated,
     Any,
-    ParamSpec,
     Protocol,
-    TypeAlias,
     TypedDict,
-    TypeVar,
     get_args,
     get_type_hints,
 )
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class Array(Protocol):
@@ -32,9 +26,9 @@ class Array(Protocol):
     def __array__(self) -> Any: ...
 
 
-FilePath: TypeAlias = str | os.PathLike[str]
-Method: TypeAlias = FilePath | Callable[..., Sequence[object]]
-Matrix: TypeAlias = Sequence[Sequence[float]] | Array
+type FilePath = str | os.PathLike[str]
+type Method = FilePath | Callable[..., Sequence[object]]
+type Matrix = Sequence[Sequence[float]] | Array
 
 
 @dataclass(frozen=True)
@@ -118,7 +112,7 @@ def with_defaults(options: Mapping[str, object]) -> dict[str, Any]:
     return defaults | dict(options)
 
 
-def takes_options(
+def takes_options[**P, R](
     function: Callable[P, R], annotate: Callable[[object, Option], object] = lambda kind, _: kind
 ) -> Callable[P, R]:
     """Spell out a function's `**options: Unpack[record]` in its signature, and refuse all others.

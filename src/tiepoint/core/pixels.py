@@ -16,7 +16,7 @@ class LensTable:
     def __init__(self, camera: Camera | None, size: tuple[int, int]) -> None:
         self._shifts = None
         if camera is not None:
-            axes = (np.arange(-STEP_PX, side + STEP_PX, STEP_PX, float) for side in size)
+            axes = (np.arange(-STEP_PX, side + STEP_PX, STEP_PX, dtype=float) for side in size)
             nodes = np.dstack(np.meshgrid(*axes))
             shifts = camera.undistort(nodes.reshape(-1, 2)).reshape(nodes.shape) - nodes
             self._shifts = shifts.astype(np.float32) if shifts.any() else None

@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import cv2
 from threadpoolctl import ThreadpoolController
 
-T = TypeVar("T")
-U = TypeVar("U")
+_PROCESSORS = os.cpu_count() or 1
 
 
 def thread_count() -> int:
     """As many as OpenCV may use, which honours CPU affinity and container quotas."""
-    return max(1, min(cv2.getNumThreads(), os.cpu_count() or 1))
+    return max(1, min(cv2.getNumThreads(), _PROCESSORS))
 
 
 @cache
@@ -25,7 +24,7 @@ def _helpers(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, "tiepoint")
 
 
-def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+def parallel_map[T, U](function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """`map`, by this thread and by whichever of the shared helper threads are free."""
     count = min(thread_count(), len(items)) - 1
     results: list[Any] = [None] * len(items)
@@ -86,7 +85,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)  # they do not survive a fork
 
 
-def split_products(scan: Callable[[slice], U], count: int, others: int) -> list[U]:
+def split_products[U](scan: Callable[[slice], U], count: int, others: int) -> list[U]:
     """`scan` of runs of `count` rows, each to be multiplied with `others` rows, side by side.
 
     The runs do not depend on the number of threads, and so neither does any rounding.

@@ -99,11 +99,12 @@ def render(pyramid: tuple[View, ...], linear: np.ndarray, region: np.ndarray) ->
 
     source = _antialias(level.pixels[window], to_level[:2, :2])
     smooth = cv2.INTER_CUBIC if finest_step < 0.9 else cv2.INTER_LINEAR
+    pixels = warp(source, smooth, cv2.BORDER_REPLICATE)
+    if level.valid is None and needed.min() > -0.51 and (needed + 0.49 < level.size).all():
+        return View(pixels, None, to_image)
     known = np.full_like(source, 255) if level.valid is None else level.valid[window]
     valid = warp(known, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT)
-    return View(
-        warp(source, smooth, cv2.BORDER_REPLICATE), None if valid.all() else valid, to_image
-    )
+    return View(pixels, None if valid.all() else valid, to_image)
 
 
 def _antialias(pixels: np.ndarray, steps: np.ndarray) -> np.ndarray:

@@ -13,7 +13,9 @@ from tiepoint.core.errors import InputError
 SHIPPED_WEIGHTS = Path(__file__).parent.parent / "weights"
 MANIFEST_FILE = "manifest.json"
 VERDICT_FILE = "verdict.json"
+FLOAT_SUFFIX = "-float.onnx"
 FORMAT_VERSION = 1
+CUDA = "CUDAExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,27 @@ class Weights:
         return path
 
     def network(self, name: str) -> Any:
-        """The ONNX Runtime session of the file `name`, kept until that file changes."""
-        path = self.path(name)
-        return _open(path, _stamp(path), self.device)
+        """The ONNX Runtime session of the file `name`, kept until that file changes.
+
+        CUDA has no int8 convolutions, so there it runs the twin in floats. A network that has no
+        twin is small, and stays on the CPU.
+        """
+        holder, twin = self.holding(name), name.replace(".onnx", FLOAT_SUFFIX)
+        if self.device != "cpu" and twin in holder.manifest and has_cuda():
+            return session(holder.path(twin), self.device)
+        return session(self.path(name))
+
+
+def has_cuda() -> bool:
+    """Whether this build of ONNX Runtime can use a GPU."""
+    import onnxruntime
+
+    return CUDA in onnxruntime.get_available_providers()
+
+
+def session(path: Path, device: str = "cpu") -> Any:
+    """The ONNX Runtime session of a graph, kept until its file changes."""
+    return _open(path, _stamp(path), device)
 
 
 def write_manifest(folder: Path) -> None:
@@ -98,7 +118,7 @@ def _read_manifest(path: Path, _stamp: tuple[int, int]) -> dict[str, str]:
     return files
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=32)
 def _open(path: Path, _stamp: tuple[int, int], device: str) -> Any:
     import onnxruntime
 
@@ -107,7 +127,13 @@ def _open(path: Path, _stamp: tuple[int, int], device: str) -> Any:
     options.intra_op_num_threads = 1
     options.enable_mem_pattern = False  # it would keep a plan for every size of view
     options.log_severity_level = 4
+    # Views differ in size, and a search for the best convolution would run again for each.
+    gpu = {"device_id": int(device.partition(":")[2] or 0), "cudnn_conv_algo_search": "HEURISTIC"}
+    providers = [*[(CUDA, gpu)] * (device != "cpu"), "CPUExecutionProvider"]
     try:
-        return onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
+        opened = onnxruntime.InferenceSession(path.read_bytes(), options, providers)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise InputError(f"the weights {path} are damaged or not an ONNX model") from error
+    if device != "cpu" and CUDA not in opened.get_providers():  # it would fall back in silence
+        raise InputError(f"device {device} was asked for, but ONNX Runtime finds no such GPU")
+    return opened

@@ -134,7 +134,7 @@ def _intrinsics(fit: Fit, known: list[Camera | None], sizes: tuple) -> tuple[lis
     steps = (axes * np.sqrt(variances.clip(0, 1))).T[-2:]
     matrices = np.array([fit.model.matrix, *(fit.model.moved(2 * step).matrix for step in steps)])
     K0, K1 = with_focals(FOCALS, FOCALS)
-    gaps = _inequality(K1.swapaxes(1, 2) @ matrices[:, None] @ K0)
+    gaps = inequality(K1.swapaxes(1, 2) @ matrices[:, None] @ K0)
     best = gaps.argmin(1)
     far = np.abs(np.log(FOCALS / FOCALS[best[0]])) > 3 * MAX_FOCAL_ERROR
     steady = np.abs(np.log(FOCALS[best] / FOCALS[best[0]])).max() < MAX_FOCAL_ERROR
@@ -153,7 +153,7 @@ def _intrinsics(fit: Fit, known: list[Camera | None], sizes: tuple) -> tuple[lis
     return [K[0] for K in with_focals(*np.full((2, 1), USUAL_FOCAL))], "assumed"
 
 
-def _inequality(E: np.ndarray) -> np.ndarray:
+def inequality(E: np.ndarray) -> np.ndarray:
     """Zero where the two singular values of rank-2 (..., 3, 3) matrices are equal, and up to 1."""
     gram = E @ E.swapaxes(-1, -2)
     return np.sqrt(

@@ -98,7 +98,7 @@ class Planar(Model):
 
     def _possible(self, matches: Matches) -> np.ndarray:
         H = self.matrix
-        return (matches.points0 @ H[2, :2] + H[2, 2]) * cv2.determinant(H) > 0
+        return (matches.points0 @ H[2, :2] + H[2, 2]) * cv2.determinant(self.core) > 0
 
 
 class Fundamental(Model):

@@ -186,3 +186,37 @@ def align_patches(
         results[n, 2] = precision * (dot(weighted[0], hy) + dot(weighted[1], hx)) / 2
         results[n, 3] = precision * dot(weighted[1], hy)
     return results
+
+
+@kernel
+def compare_patches(
+    image0: np.ndarray, image1: np.ndarray, warps0: np.ndarray, warps1: np.ndarray, grid: np.ndarray
+) -> np.ndarray:
+    """(N, 4) for patches as in `align_patches`, which stay where they are: the correlation of their
+    values and of their gradients, and each one's deviation in grey levels. Zeros if outside."""
+    weights, count = grid[2], grid.shape[1]
+    side = int(np.sqrt(count) + 0.5)
+    results = np.zeros((len(warps0), 4))
+    work, scratch = np.zeros((6, count), np.float32), np.empty((3, count), np.float32)
+    first, second, gx, gy, hx, hy = work[0], work[1], work[2], work[3], work[4], work[5]
+    for n in range(len(warps0)):
+        if _sample(image0, warps0[n], grid, scratch, first) and _sample(
+            image1, warps1[n], grid, scratch, second
+        ):
+            results[n, 2], results[n, 3] = (
+                _standardize(first, weights),
+                _standardize(second, weights),
+            )
+            _gradients(first, side, gx, gy)
+            _gradients(second, side, hx, hy)
+            # Less their means, since any two slopes of shading agree.
+            mx, my, nx, ny = dot(gx, weights), dot(gy, weights), dot(hx, weights), dot(hy, weights)
+            values = both = own = other = np.float32(0)
+            for k in range(count):
+                p, q, r, s = gx[k] - mx, gy[k] - my, hx[k] - nx, hy[k] - ny
+                values += weights[k] * first[k] * second[k]
+                both += weights[k] * (p * r + q * s)
+                own += weights[k] * (p * p + q * q)
+                other += weights[k] * (r * r + s * s)
+            results[n, 0], results[n, 1] = values, both / np.sqrt(own * other + 1e-9)
+    return results

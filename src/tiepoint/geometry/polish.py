@@ -1,7 +1,6 @@
 """Robust least squares for any model, with each match weighted by its own covariance."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -9,20 +8,20 @@ from tiepoint.core.features import Matches
 from tiepoint.geometry.models import Model
 from tiepoint.geometry.residuals import normal_equations
 
-M = TypeVar("M", bound=Model)
-
 INLIER_SIGMAS = 3.0
 LOSS_SCALE = 1.5
 ROUNDS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Fit(Generic[M]):
-    """A model, each match's (N,) error in standard deviations, and the parameters' covariance."""
+class Fit[M: Model]:
+    """A model; each match's (N,) error in standard deviations; the parameters' covariance; and the
+    (N,) `weights` that the matches had."""
 
     model: M
     errors: np.ndarray
     covariance: np.ndarray
+    weights: np.ndarray
 
     @property
     def inliers(self) -> np.ndarray:
@@ -31,12 +30,8 @@ class Fit(Generic[M]):
 
     @property
     def support(self) -> float:
-        """The number of inliers, each counted by how well it fits."""
-        return _support(self.errors)
-
-
-def _support(errors: np.ndarray, weights: np.ndarray | float = 1.0) -> float:
-    return float((weights * agreement(errors)).sum())
+        """The inliers' weights, each counted by how well it fits."""
+        return float(agreement(self.errors) @ self.weights)
 
 
 def agreement(errors: np.ndarray) -> np.ndarray:
@@ -44,20 +39,20 @@ def agreement(errors: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.square(errors / LOSS_SCALE))
 
 
-def polish(
-    model: M, matches: Matches, rounds: int = ROUNDS, weights: np.ndarray | float = 1.0
-) -> Fit[M]:
+def polish[M: Model](model: M, matches: Matches, rounds: int = ROUNDS) -> Fit[M]:
     """Minimise the Geman-McClure loss by reweighted Gauss-Newton steps.
 
-    (N,) `weights` of about 1 multiply each match's loss; the fit's `support` leaves them out.
+    Each match counts by its reliability.
     """
     errors = model.errors(matches)
-    support = _support(errors, weights)
+    weights = matches.reliabilities
+    support = agreement(errors) @ weights
     identity = np.eye(len(model.tangents))
     information = identity * 1e-9
     for _ in range(rounds):
-        pulls = weights * agreement(errors) ** 2
-        sums = normal_equations(model.terms(matches), model.tangents, pulls)
+        sums = normal_equations(
+            model.terms(matches), model.tangents, weights * agreement(errors) ** 2
+        )
         information = sums[:, :-1] + identity * (1e-12 * sums.trace() + 1e-9)
         step = -np.linalg.solve(information, sums[:, -1])
         before = support
@@ -65,9 +60,9 @@ def polish(
         for length in (1.5, 0.8, 0.2):
             trial = model.moved(length * step)
             trial_errors = trial.errors(matches)
-            if (reached := _support(trial_errors, weights)) > before:
-                model, errors, support = trial, trial_errors, reached
+            if (trial_support := agreement(trial_errors) @ weights) > before:
+                model, errors, support = trial, trial_errors, trial_support
                 break
-        if support - before < 0.02:
+        if support - before < 0.02 * weights.sum() / max(len(weights), 1):
             break
-    return Fit(model, errors, np.linalg.inv(information))
+    return Fit(model, errors, np.linalg.inv(information), weights)

@@ -8,7 +8,6 @@ The same matches and seed give the same guesses.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic
 
 import cv2
 import numpy as np
@@ -17,8 +16,8 @@ from tiepoint.core.compiled import kernel
 from tiepoint.core.features import Matches
 from tiepoint.core.transforms import cross_matrix, homogeneous
 from tiepoint.geometry import solvers
-from tiepoint.geometry.models import Essential, Fundamental, Planar
-from tiepoint.geometry.polish import INLIER_SIGMAS, LOSS_SCALE, M, agreement, polish
+from tiepoint.geometry.models import Essential, Fundamental, Model, Planar
+from tiepoint.geometry.polish import INLIER_SIGMAS, LOSS_SCALE, agreement, polish
 
 MAX_MATCHES = 300
 ENOUGH_ALIGNED = 40
@@ -35,15 +34,19 @@ OWN_SHARE = 0.2  # of its inliers that a rival F does not share with a better on
 EPIPOLE_TRIALS = 60
 
 # From (S, k) rows of matches to M hypotheses: their scores, and the model of each by its number.
-_Proposals = tuple[np.ndarray, Callable[[int], M]]
+type _Proposals[M: Model] = tuple[np.ndarray, Callable[[int], M]]
 
 
 @dataclass(frozen=True, eq=False)
 class _Pool:
-    """The matches that RANSAC works on, and their (N,) positive weights."""
+    """The matches that RANSAC works on, whose reliabilities are positive."""
 
     matches: Matches
-    weights: np.ndarray
+
+    @property
+    def weights(self) -> np.ndarray:
+        """(N,) how often each is sampled, and how much it counts."""
+        return self.matches.reliabilities
 
     @cached_property
     def columns(self) -> np.ndarray:
@@ -54,7 +57,7 @@ class _Pool:
 
 
 @dataclass(frozen=True, eq=False)
-class _Hypothesis(Generic[M]):
+class _Hypothesis[M: Model]:
     model: M
     errors: np.ndarray
 
@@ -221,7 +224,7 @@ def _draw(
     floor = priorities[order[MAX_MATCHES]] if len(rows) > MAX_MATCHES else 0
     rows = rows[order[:MAX_MATCHES]]
     kept = np.maximum(weights[rows], floor)
-    return _Pool(matches[rows], kept / kept.mean())
+    return _Pool(replace(matches[rows], reliabilities=kept / kept.mean()))
 
 
 def _conditioned(pool: _Pool, from0: np.ndarray, from1: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -229,7 +232,7 @@ def _conditioned(pool: _Pool, from0: np.ndarray, from1: np.ndarray) -> tuple[np.
     return tuple(homogeneous(p) @ to.T for p, to in zip(points, (from0, from1), strict=True))
 
 
-def _search(
+def _search[M: Model](
     pool: _Pool,
     propose: Callable[[_Pool, np.ndarray], _Proposals[M]],
     size: int,
@@ -260,13 +263,13 @@ def _search(
     return found
 
 
-def _optimised(model: M, pool: _Pool) -> list[_Hypothesis[M]]:
+def _optimised[M: Model](model: M, pool: _Pool) -> list[_Hypothesis[M]]:
     """The model after a few rounds of `polish`; nothing if it has next to no inliers."""
-    fit = polish(model, pool.matches, LOCAL_ROUNDS, pool.weights)
+    fit = polish(model, pool.matches, LOCAL_ROUNDS)
     return [_Hypothesis(fit.model, fit.errors)] if fit.inliers.sum() >= 4 else []
 
 
-def _rivals(
+def _rivals[M: Model](
     pool: _Pool,
     propose: Callable[[_Pool, np.ndarray], _Proposals[M]],
     size: int,
@@ -280,13 +283,17 @@ def _rivals(
         # A wrong match with much leverage holds a fit to itself. One half of the inliers lacks it.
         best, inliers = found[0].model, np.flatnonzero(found[0].errors < INLIER_SIGMAS)
         for half in (inliers[::2], inliers[1::2]) if len(inliers) >= 4 * size else ():
-            freed = polish(best, pool.matches[half], LOCAL_ROUNDS, pool.weights[half])
+            freed = polish(best, pool.matches[half], LOCAL_ROUNDS)
             found += _optimised(freed.model, pool)
     for _ in range(count - 1 if found else 0):
         explained = np.min([known.errors for known in found], axis=0) < INLIER_SIGMAS
         if (~explained).sum() < size:
             break
-        rest = replace(pool, weights=pool.weights * np.where(explained, EXPLAINED_WEIGHT, 1))
+        rest = _Pool(
+            replace(
+                pool.matches, reliabilities=pool.weights * np.where(explained, EXPLAINED_WEIGHT, 1)
+            )
+        )
         found += _search(rest, propose, size, iterations // 2, rng)
     chosen: list[_Hypothesis[M]] = []
     for hypothesis in sorted(found, key=lambda hypothesis: -hypothesis.score(pool)):

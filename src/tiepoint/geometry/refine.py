@@ -63,7 +63,7 @@ def refine(
         steps = finest[rows] * 2**halving
         warps0 = np.dstack([steps[:, None, None] * np.eye(2), matches.points0[rows]])
         warps1 = np.dstack([steps[:, None, None] * affines[rows], points1[rows]])
-        fit = _align(warps0, warps1, levels0, levels1, grid, rigidity)
+        fit = on_levels(align_patches, warps0, warps1, levels0, levels1, grid, rigidity)
         frames = warps1[:, :, :2]
         covariance = frames @ _covariances(fit[:, 1:]) @ frames.swapaxes(1, 2)
         variance = scales(covariance)
@@ -88,15 +88,15 @@ def refine(
     )
 
 
-def _align(
+def on_levels(
+    patches: Callable[..., np.ndarray],
     warps0: np.ndarray,
     warps1: np.ndarray,
     levels0: Levels,
     levels1: Levels,
-    grid: np.ndarray,
-    rigidity: float,
+    *settings: object,
 ) -> np.ndarray:
-    """`align_patches` for warps in full-size pixels, each on the levels that suit it."""
+    """(N, 4): the kernel `patches` for warps in full-size pixels, each on suitable levels."""
     chosen0, chosen1 = levels0.choose(warps0[:, 0, 0]), levels1.choose(scales(warps1[:, :, :2]))
     fit = np.zeros((len(warps0), 4))
     to_corner = np.array([0, 0, 0.5])
@@ -105,9 +105,7 @@ def _align(
         rows = (chosen0 == k0) & (chosen1 == k1)
         fixed = (warps0[rows] + to_corner) / 2**k0 - to_corner
         moving = (warps1[rows] + to_corner) / 2**k1 - to_corner
-        fit[rows] = align_patches(
-            levels0.pixels(k0), levels1.pixels(k1), fixed, moving, grid, rigidity
-        )
+        fit[rows] = patches(levels0.pixels(k0), levels1.pixels(k1), fixed, moving, *settings)
         warps1[rows] = (moving + to_corner) * 2**k1 - to_corner
     return fit
 

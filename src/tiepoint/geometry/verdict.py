@@ -1,29 +1,20 @@
 """How far to believe a geometry.
 
-Two logistic models, fitted by `tiepoint.training.calibrate`, turn the evidence into probabilities:
-that the images show one scene at all, and that the geometry is then right.
+Two classifiers, fitted by `tiepoint.training.calibrate`, turn the evidence into probabilities: that
+the images show one scene at all, and that the geometry is then right.
 """
 
-import json
 from dataclasses import dataclass
-from functools import lru_cache
-from math import lgamma
-from pathlib import Path
 
-import cv2
 import numpy as np
 
-from tiepoint.core.features import Matches
-from tiepoint.core.transforms import scales, transform
-from tiepoint.core.weights import VERDICT_FILE, Weights, stamped_digest
+from tiepoint.core.classifier import classifier
+from tiepoint.core.transforms import transform
+from tiepoint.core.weights import Weights
 from tiepoint.geometry.estimate import Geometry, Problem
 from tiepoint.geometry.models import Essential, Planar
-from tiepoint.geometry.polish import INLIER_SIGMAS, Fit
 
-CELLS_PER_DIAGONAL = 40  # matches within one cell share their pixels, and count once
-MIN_CELL_PX = 11  # the width of a patch
-MAX_SCORE = 0.2  # higher scores say more about the matcher than about the pair
-KINDS = 3  # inputs that only tell the kinds of model apart
+KINDS = 6  # inputs that only tell kinds of pair apart, and come last
 # An error beyond these makes a geometry wrong: of a pose, and per 1,000 px of diagonal.
 WRONG_DEGREES = 20.0
 WRONG_PX = 10.0
@@ -31,40 +22,81 @@ WRONG_PX = 10.0
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the matches that were found without the geometry's help say about it.
+    """What speaks for a geometry and against it. Only matches found without its help count.
 
-    occupied_cells, aligned_cells: cells that hold an inlier, and an inlier whose patches align.
-    surprise: -ln of the number of times that chance would give so many cells.
-    share: of all aligned matches, the inliers. correlation, score: their means.
-    coverage: the share of the overlap's detail that they reach.
-    spread: their hull's share of an image.
+    support: the inliers, each counted by its reliability and its fit, and at most one to a place.
+    occupied_cells, aligned_cells: the cells of a grid that hold an inlier, and an aligned one.
+    cell_share: of the cells that hold any match, those that hold an inlier.
+    share: the part of all matches' weight that the inliers have.
+    reliability: the mean over the ten most reliable inliers.
+    conformity, correlation, score: the inliers' weighted means. A low score means other partners.
+    spread: the share of an image that the inliers span.
     standard_error: the model's, as a share of the error that would make it wrong.
-    lead: the support that it has over a rival pose, as a share of its own.
+    lead: where it and its best rival disagree, the share by which its own support is greater.
+    margin: that difference in support, in standard deviations.
+    contested: the share of its support that lies at places for which a rival has another partner.
+    agreement: of the textured places that it says both images show, the share that align.
+    nearby: the same for the places next to an inlier.
+    contrast: the log of how many more places fail under the rival that contests it.
+    moving: the share of its support that is not at the same place in both frames.
     planar, posed: whether the model is a map of the plane, or a pose. F is neither.
     gap: the ratio of the images' scales, 1 or more, with both at one size.
     """
 
+    support: float = 0.0
     occupied_cells: int = 0
     aligned_cells: int = 0
-    surprise: float = 0.0
+    cell_share: float = 0.0
     share: float = 0.0
+    reliability: float = 0.0
+    conformity: float = 0.0
     correlation: float = 0.0
     score: float = 0.0
-    coverage: float = 0.0
     spread: float = 0.0
     standard_error: float = 1.0
     lead: float = 0.0
+    margin: float = 0.0
+    contested: float = 0.0
+    agreement: float = 0.0
+    nearby: float = 0.0
+    contrast: float = 0.0
+    moving: float = 1.0
     planar: bool = False
     posed: bool = False
     gap: float = 1.0
+    noise_sigma: float = 0.0
 
     def vector(self) -> np.ndarray:
-        """The inputs of the logistic models. More is better in all but the last KINDS."""
-        counts = np.log1p([self.occupied_cells, self.aligned_cells, max(self.surprise, 0)])
-        extents = np.log([self.coverage + 0.02, self.spread + 0.01])
-        likeness = self.share, self.correlation, min(self.score, MAX_SCORE)
-        firmness = -np.log(np.clip(self.standard_error, 0.01, 3)), min(self.lead, 0.2)
-        return np.array([*counts, *extents, *likeness, *firmness, self.planar, self.posed, 1])
+        """The classifiers' inputs. More is better in all but the last KINDS."""
+        return np.array(
+            [
+                np.log(min(self.support, 300) + 0.3),
+                np.log1p(min(self.aligned_cells, 300)),
+                np.log1p(min(self.occupied_cells, 300)),
+                self.share,
+                self.cell_share,
+                self.reliability,
+                min(self.score, 0.3),  # higher scores say more about the matcher than the pair
+                np.log(self.spread + 0.003),
+                -np.log(np.clip(self.standard_error, 0.01, 3)),
+                self.lead,
+                self.conformity,
+                np.log1p(np.clip(self.margin, 0, 8)),
+                -self.contested,
+                np.log(self.agreement + 0.03),
+                self.nearby,
+                -np.log(1.03 - self.agreement),
+                self.contrast,
+                -np.log(max(self.gap / 1.5, 1)),  # chance has more places to find a small image in
+                self.moving,
+                -np.log(1.01 - self.correlation),
+                self.planar,
+                self.posed,
+                np.sqrt(self.noise_sigma),
+                # An exact copy that the rest of the overlap contradicts is a shared graphic.
+                max(self.correlation - 0.9, 0) * 10 * (1 - self.agreement) * self.planar,
+            ]
+        )
 
 
 @dataclass(frozen=True)
@@ -76,80 +108,29 @@ class Verdict:
     confidence: float = 0.0
 
 
-@lru_cache(maxsize=4)
-def _calibration(path: Path, _digest: str) -> np.ndarray:
-    stored = json.loads(path.read_text())
-    return np.array([stored["related"], stored["right"]])
-
-
 def judge(evidence: Evidence, weights: Weights) -> Verdict:
-    """Turn evidence into probabilities."""
-    # The smaller one image is within the other, the more places chance has to find it in.
-    path = weights.path(VERDICT_FILE)
-    odds = _calibration(path, stamped_digest(path)) @ evidence.vector()
-    odds -= [2 * np.log(max(evidence.gap / 1.5, 1)), 0]
-    related, right = 0.5 + 0.5 * np.tanh(odds / 2)
+    """Turn evidence into probabilities, by the classifiers of `weights`."""
+    related, right = (classifier(weights, name)(evidence.vector()) for name in ("related", "right"))
     return Verdict(evidence, float(related), float(related * right))
 
 
-def weigh(
-    geometry: Geometry, pool: Matches, inliers: np.ndarray, problem: Problem, coverage: float
-) -> Evidence:
-    """The evidence in `pool`, of which the (N,) `inliers`, not all false, fit `geometry`."""
-    model, aligned = geometry.fit.model, pool.correlations > 0
-    zoom = float(np.median(scales(pool.affines[inliers])))
-    diagonal = min(np.hypot(*problem.size1), np.hypot(*problem.size0) * zoom)
-    side = max(diagonal / CELLS_PER_DIAGONAL, MIN_CELL_PX * max(1, zoom))
-    grid_cells = np.floor(pool.points1 / side) @ [1, 1j]
-    occupied_cells = len(np.unique(grid_cells[inliers]))
-
-    # Filtered matches move with their neighbours, so chance has only a cell to miss by.
-    band = 2 * INLIER_SIGMAS * np.median(problem.weighed(pool[inliers], model).sigmas) / (2 * side)
-    planar = isinstance(model, Planar)
-    chance = min(band, 0.9) ** (2 if planar else 1)
-    free = len(model.tangents) / (2 if planar else 1)
-    tried = len(np.unique(grid_cells))
-    surprise = -(occupied_cells - free) * np.log(chance) - _log_choose(tried, occupied_cells)
-
-    hulls = [
-        cv2.contourArea(cv2.convexHull(points[inliers].astype(np.float32))) / np.prod(size)
-        for points, size in ((pool.points0, problem.size0), (pool.points1, problem.size1))
-    ]
-    return Evidence(
-        occupied_cells=occupied_cells,
-        aligned_cells=len(np.unique(grid_cells[inliers & aligned])),
-        surprise=float(surprise),
-        share=float((inliers & aligned).sum() / (aligned.sum() + 2)),
-        correlation=float(pool.correlations[inliers].mean()),
-        score=float(pool.scores[inliers].mean()),
-        coverage=coverage,
-        spread=float(max(hulls)),
-        standard_error=_standard_error(geometry.fit, problem, occupied_cells),
-        lead=min(geometry.lead / geometry.fit.support, 1),
-        planar=planar,
-        gap=float(max(np.hypot(*problem.size1), np.hypot(*problem.size0) * zoom) / diagonal),
-        posed=isinstance(model, Essential),
-    )
-
-
-def _log_choose(n: int, k: int) -> float:
-    return lgamma(n + 1) - lgamma(k + 1) - lgamma(n - k + 1)
-
-
-def _standard_error(fit: Fit, problem: Problem, occupied_cells: int) -> float:
-    variances, axes = np.linalg.eigh(fit.covariance)
+def standard_error(geometry: Geometry, problem: Problem) -> float:
+    """Along the model's least certain direction, as a share of the error that makes it wrong."""
+    fit = geometry.fit
+    # Of a pose whose direction is left open, only the rotation is claimed.
+    covariance = fit.covariance if geometry.direction_known else fit.covariance[:3, :3]
+    variances, axes = np.linalg.eigh(covariance)
     deviation = np.sqrt(max(variances[-1], 0))
     if isinstance(fit.model, Essential):
         return float(np.degrees(deviation) / WRONG_DEGREES)
+    unmeasured = 1 / (fit.support + 1e-3)  # F has no one measure of error: poses show about this
     if not isinstance(fit.model, Planar):
-        return 1 / occupied_cells  # F has no one measure of error: this is about what poses show
-    grid = np.mgrid[0:1:12j, 0:1:12j].reshape(2, -1).T * problem.size0
+        return unmeasured
+    grid = np.mgrid[0:1:24j, 0:1:24j].reshape(2, -1).T * problem.size0
     there = transform(fit.model.matrix, grid)
     seen = ((there > 0) & (there < problem.size1)).all(1)
     if not seen.any():
-        return 1 / occupied_cells
+        return unmeasured
     shaken = transform(fit.model.moved(axes[:, -1] * min(deviation, 1)).matrix, grid[seen])
-    error = np.linalg.norm(shaken - there[seen], axis=1).mean()
-    return float(
-        np.nan_to_num(error, nan=1e3) / (WRONG_PX * max(1, np.hypot(*problem.size1) / 1000))
-    )
+    error = np.nan_to_num(np.linalg.norm(shaken - there[seen], axis=1).mean(), nan=1e3)
+    return float(error / (WRONG_PX * max(1, np.hypot(*problem.size1) / 1000)))

@@ -9,7 +9,7 @@ from typing import Any
 
 from tiepoint.core.errors import InputError
 from tiepoint.core.options import FilePath, Method
-from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights
+from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights, has_cuda
 from tiepoint.features.network import NETWORK_FILE
 from tiepoint.io import matches
 from tiepoint.matchers.base import Matcher
@@ -39,9 +39,9 @@ def open_weights(
     if not (isinstance(device, str) and re.fullmatch(r"cpu|cuda(:\d{1,3})?", device)):
         raise InputError(f"unknown device {device!r}; choose from cpu, cuda, cuda:N")
     published = published_networks(method)
-    if device != "cpu" and not published:
+    if device != "cpu" and not (published or has_cuda()):
         raise InputError(
-            f"device {device} is for the pretrained methods; the others run on the CPU"
+            f"device {device} needs a GPU, and onnxruntime-gpu in place of onnxruntime"
         )
     path = SHIPPED_WEIGHTS if folder is None else Path(folder).absolute()
     if not ((path / NETWORK_FILE).exists() or any(CHECKPOINTS[n].within(path) for n in published)):

@@ -8,29 +8,34 @@ import numpy as np
 
 from tiepoint.core.features import Matches
 from tiepoint.geometry.estimate import MIN_MATCHES, Geometry, estimate
+from tiepoint.geometry.models import Planar
 from tiepoint.geometry.polish import INLIER_SIGMAS
-from tiepoint.geometry.verdict import Verdict, judge, weigh
+from tiepoint.geometry.verdict import Verdict, judge
 from tiepoint.matchers.base import Matcher, Proposals
 from tiepoint.matchers.guided import guided_matches
 from tiepoint.pipeline import overlays
 from tiepoint.pipeline.context import Context, Filtered
+from tiepoint.pipeline.evidence import gather
 from tiepoint.pipeline.pooling import merge, spread
 
 MAX_REFINED = 700  # per attempt
 MAX_GUIDED = 500
-ENOUGH_INLIERS = 400
+MIN_ANCHORS, ENOUGH_ANCHORS = 4, 400
 GUIDED_ROUNDS = 2
-GUIDED_CORRELATION = 0.8
+MIN_REPORTED = 0.2  # the reliability of a tie point that only an epipolar line has checked
+MIN_RELIABILITY = 0.4  # of a match that others are sought from
 
 
 @dataclass(frozen=True, eq=False)
 class Alignment:
     """Matches between a context's images, the `geometry` that they support, and the `verdict`.
 
-    pool: the matches that were found without a geometry's help, which are the evidence.
-    guided: those that were found with its help, and so cannot vouch for it.
+    pool: the matches that were found on their own merits, which are the evidence.
+    guided: those that were sought where others predict, and so cannot vouch for those.
     rematched: the matcher, zoom and 3×3 map of each overlap that has been matched again.
     members: by name, the alignments of an ensemble that this one combines.
+    step: the name of the last attempt that was made.
+    cameras_contradicted: whether it has no pose because the cameras cannot be the true ones.
     """
 
     context: Context
@@ -41,6 +46,8 @@ class Alignment:
     overlay: overlays.Overlay | None = None
     rematched: tuple[tuple[Matcher, float, np.ndarray], ...] = ()
     members: Mapping[str, "Alignment"] = field(default_factory=dict)
+    step: str = ""
+    cameras_contradicted: bool = False
 
     @cached_property
     def matches(self) -> Matches:
@@ -52,10 +59,24 @@ class Alignment:
         """(N,): which of `matches` fit the geometry."""
         return self.fits(self.matches)
 
+    @cached_property
+    def reported(self) -> np.ndarray:
+        """(N,): the inliers that are worth reporting as tie points."""
+        chosen, matches = self.inliers, self.matches
+        # A false match can slide along its epipolar line; an unaligned one is far less precise.
+        flat = self.geometry is not None and isinstance(self.geometry.fit.model, Planar)
+        for better in (flat | (matches.reliabilities > MIN_REPORTED), matches.correlations > 0):
+            kept = chosen & better
+            enough = kept.sum() >= 3 * MIN_MATCHES and kept @ matches.reliabilities >= 0.5 * (
+                chosen @ matches.reliabilities
+            )
+            chosen = kept if enough else chosen
+        return chosen
+
     @property
     def tie_points(self) -> Matches:
-        """The inliers whose patches align."""
-        return self.matches[self.inliers & (self.matches.correlations > 0)]
+        """The reported matches whose patches align."""
+        return self.matches[self.reported & (self.matches.correlations > 0)]
 
     @property
     def accepted(self) -> bool:
@@ -64,10 +85,14 @@ class Alignment:
 
     def fits(self, matches: Matches) -> np.ndarray:
         """(N,): which of any `matches` are within INLIER_SIGMAS of the geometry."""
+        return self.errors(matches) < INLIER_SIGMAS
+
+    def errors(self, matches: Matches) -> np.ndarray:
+        """(N,) errors of any `matches` in standard deviations; infinite without a geometry."""
         if self.geometry is None:
-            return np.zeros(len(matches), bool)
+            return np.full(len(matches), np.inf)
         model = self.geometry.fit.model
-        return model.errors(self.context.problem.weighed(matches, model)) < INLIER_SIGMAS
+        return model.errors(self.context.problem.weighed(matches, model))
 
 
 def extended(alignment: Alignment, found: Filtered, limit: int = MAX_REFINED) -> Alignment:
@@ -75,36 +100,25 @@ def extended(alignment: Alignment, found: Filtered, limit: int = MAX_REFINED) ->
     alignment, matches = uncovered(alignment, found.matches)
     if not len(matches):
         return alignment
-    pool = merge(alignment.pool, alignment.context.refine(spread(matches, limit)))
-    alignment = estimated(replace(alignment, pool=pool), pool)
-    if alignment.verdict.evidence.aligned_cells >= MIN_MATCHES:
-        alignment = _guided(alignment, found.proposals)
-    if alignment.geometry is not None and len(alignment.guided):
-        alignment = estimated(alignment, alignment.matches)
-    return alignment
+    pool = merge(alignment.pool, alignment.context.assess(spread(matches, limit)))
+    alignment = _guided(replace(alignment, pool=pool), found.proposals)
+    return estimated(alignment)
 
 
-def estimated(alignment: Alignment, matches: Matches) -> Alignment:
-    """With the geometry that `matches` support, judged. The old geometry competes."""
+def estimated(alignment: Alignment) -> Alignment:
+    """With the geometry that its matches support, judged. The old one and its rivals compete."""
     with alignment.context.timed("estimate"):
-        geometry = estimate(matches, alignment.context.problem, alignment.geometry)
+        geometry = estimate(alignment.matches, alignment.context.problem, alignment.geometry)
     return judged(replace(alignment, geometry=geometry))
 
 
 def judged(alignment: Alignment) -> Alignment:
-    """With the verdict on its geometry, from the pool alone."""
-    context, pool = alignment.context, alignment.pool
-    inliers = alignment.fits(pool)
-    if alignment.geometry is None or inliers.sum() < MIN_MATCHES:
+    """With the verdict on its geometry."""
+    context, errors = alignment.context, alignment.errors(alignment.pool)
+    if alignment.geometry is None or (errors < INLIER_SIGMAS).sum() < MIN_MATCHES:
         return replace(alignment, verdict=Verdict())
-    covered = overlays.coverage(pool[inliers], *context.images)
-    evidence = weigh(alignment.geometry, pool, inliers, context.problem, covered)
-    if not overlays.is_graphic(pool[inliers], evidence):
-        return replace(alignment, verdict=judge(evidence, context.weights))
-    earlier = [alignment.overlay.matches] if alignment.overlay else []
-    overlay = overlays.Overlay(Matches.join([pool[inliers], *earlier]))
-    pool = pool[~overlay.covers(pool, *context.images)]
-    return estimated(Alignment(context, pool, overlay=overlay, rematched=alignment.rematched), pool)
+    evidence = gather(context, alignment.geometry, alignment.pool, errors)
+    return replace(alignment, verdict=judge(evidence, context.weights))
 
 
 def uncovered(alignment: Alignment, matches: Matches) -> tuple[Alignment, Matches]:
@@ -118,19 +132,18 @@ def uncovered(alignment: Alignment, matches: Matches) -> tuple[Alignment, Matche
 
 
 def _guided(alignment: Alignment, proposals: Proposals) -> Alignment:
-    """With matches for the keypoints around the inliers, for as long as that adds many."""
+    """With matches for the keypoints around the reliable ones, for as long as that adds many."""
     for _ in range(GUIDED_ROUNDS):
         known = alignment.matches
-        # Well-aligned outliers guide too: the geometry may be the one at fault.
-        anchors = known[known.correlations > np.where(alignment.inliers, 0, GUIDED_CORRELATION)]
-        if len(anchors) > ENOUGH_INLIERS or not proposals.features:
+        anchors = known[known.reliabilities > MIN_RELIABILITY]
+        if not (MIN_ANCHORS <= len(anchors) <= ENOUGH_ANCHORS and proposals.features):
             break
         taken = known.points0[known.correlations > 0]
         alignment, tries = uncovered(
             alignment, guided_matches(*proposals.features(), anchors, taken)
         )
-        found = alignment.context.refine(spread(tries, MAX_GUIDED))
-        found = found[found.correlations > GUIDED_CORRELATION]
+        found = alignment.context.assess(spread(tries, MAX_GUIDED), guided=True)
+        found = found[(found.reliabilities > MIN_RELIABILITY / 2) & (found.correlations > 0)]
         alignment = replace(alignment, guided=merge(alignment.guided, found))
         if len(found) <= 0.3 * len(anchors):
             break

@@ -9,9 +9,15 @@ from itertools import product
 
 import numpy as np
 
+from tiepoint.core.features import Matches
+from tiepoint.core.transforms import inverses
+from tiepoint.geometry.rivals import cell_side, qualities, typical_zoom
 from tiepoint.matchers.base import Matcher
-from tiepoint.pipeline.alignment import Alignment, extended, uncovered
+from tiepoint.pipeline.alignment import Alignment, estimated, extended, uncovered
 from tiepoint.pipeline.context import Context, strength
+from tiepoint.pipeline.evidence import most_reliable
+from tiepoint.pipeline.growth import grow
+from tiepoint.pipeline.pooling import merge
 from tiepoint.pipeline.views import (
     ViewPair,
     ViewSpec,
@@ -30,8 +36,12 @@ OVERLAP_KEYPOINTS = 2048
 LOW_ZOOM, LOW_KEYPOINTS, LOW_MATCHES = 0.62, 640, 240
 # Strengths of a pair of views: above chance; and so high that no other turn could be the right one.
 MIN_STRENGTH, CLEAR_STRENGTH = 3.5, 100
+STRENGTH_PER_CELL = 0.3  # a survey that is weaker than this leads to no better alignment
 QUICK_MIN_STRENGTH, QUICK_CLEAR_STRENGTH = 5, 15
-MIN_GUIDES = 6
+MIN_GUIDES, MAX_GUIDES = 6, 200
+GROWN_RELIABILITY, GROWN_RINGS = 0.45, 6
+NEW_MAP = 0.3  # a relative change of the local map at which the network begins to lose matches
+MIN_SURFACE_VOTES = 2.0  # summed reliabilities
 SAME_MAP = 0.12  # the network tolerates far more, so matching again would find the same points
 
 
@@ -51,13 +61,18 @@ def _matched(alignment: Alignment, matcher: Matcher, pair: ViewPair, limit: int)
 
 
 def _best_of(
-    alignment: Alignment, matcher: Matcher, views: Iterable[tuple[ViewSpec, ViewSpec]], limit: int
+    alignment: Alignment,
+    matcher: Matcher,
+    views: Iterable[tuple[ViewSpec, ViewSpec]],
+    limit: int,
+    least: float = MIN_STRENGTH,
 ) -> Alignment:
-    """Survey pairs of views under all quarter turns with `limit` keypoints; follow up the best."""
+    """Survey pairs of views under all quarter turns with `limit` keypoints, and follow up the best
+    if its strength is at `least` this."""
     pairs = [ViewPair(*pair, turns) for pair, turns in product(views, range(4))]
     pairs = [pair for pair in pairs if pair.renderable]
     alignment, strengths = _strengths(alignment, matcher, pairs, limit)
-    if max(strengths, default=0) < MIN_STRENGTH:
+    if max(strengths, default=0) < least:
         return alignment
     best = pairs[np.argmax(strengths)]
     return rematch(_matched(alignment, matcher, best, 2 * KEYPOINTS), matcher)
@@ -176,9 +191,12 @@ def tilted(
 def _afresh(alignment: Alignment, matcher: Matcher, context: Context) -> Alignment:
     """A new alignment, of other versions of the images."""
     fresh = Alignment(context, overlay=alignment.overlay)
-    return (
-        quarter_turns(fresh, matcher) if matcher.invariant else rotations(fresh, matcher, (0, 45))
-    )
+    if matcher.invariant:
+        return quarter_turns(fresh, matcher)
+    views = [(standard_view(context.first), standard_view(context.second, 1, a)) for a in (0, 45)]
+    evidence = alignment.verdict.evidence
+    least = MIN_STRENGTH + max(evidence.support, STRENGTH_PER_CELL * evidence.aligned_cells)
+    return _best_of(fresh, matcher, views, SURVEY_KEYPOINTS, least)
 
 
 def reversed_contrast(alignment: Alignment, matcher: Matcher) -> Alignment:
@@ -186,6 +204,11 @@ def reversed_contrast(alignment: Alignment, matcher: Matcher) -> Alignment:
     context = alignment.context
     negative = replace(context, first=context.first.negative(), inverted=not context.inverted)
     return _afresh(alignment, matcher, negative)
+
+
+def mirrored(alignment: Alignment, matcher: Matcher) -> Alignment:
+    """With the second image's mirror image."""
+    return _afresh(replace(alignment, overlay=None), matcher, alignment.context.flipping())
 
 
 def uncleaned(alignment: Alignment, matcher: Matcher) -> Alignment:
@@ -196,13 +219,58 @@ def uncleaned(alignment: Alignment, matcher: Matcher) -> Alignment:
 
 def rematch(alignment: Alignment, matcher: Matcher, zoom: float = 1) -> Alignment:
     """The overlap that the matches so far imply, at `zoom` times the usual resolution."""
-    pool = alignment.pool
-    aligned = pool[pool.correlations > 0]
-    choices = aligned[alignment.fits(aligned)], aligned, pool
-    guides = next((matches for matches in choices if len(matches) >= MIN_GUIDES), None)
-    if guides is None or matcher.invariant:
+    inliers = alignment.matches[alignment.inliers]
+    guides = most_reliable(inliers if len(inliers) >= MIN_GUIDES else alignment.pool)
+    if len(guides) < MIN_GUIDES or matcher.invariant:
         return alignment
     return _overlap(alignment, matcher, overall_map(guides), zoom)
+
+
+def grown(alignment: Alignment, _: Matcher) -> Alignment:
+    """Matches at every corner that can be reached from those of the geometry, and of its rivals.
+
+    A true match has neighbours that align as well as it does, all the way across its surface.
+    """
+    context, geometry, matches = alignment.context, alignment.geometry, alignment.matches
+    if geometry is None:
+        return alignment
+
+    def verified(guesses: Matches) -> Matches:
+        found = context.assess(guesses[context.second.shows(guesses.points1)], guided=True)
+        return found[(found.reliabilities > GROWN_RELIABILITY) & (found.correlations > 0)]
+
+    side = cell_side(matches, context.first.size, context.second.size) / typical_zoom(matches)
+    guided, unclaimed = alignment.guided, qualities(matches) > GROWN_RELIABILITY
+    for fit in (geometry.fit, *geometry.rivals):
+        seeds = matches[unclaimed & fit.inliers]
+        unclaimed = unclaimed & ~fit.inliers
+        seeds = seeds[np.argsort(seeds.reliabilities, kind="stable")]  # a cell keeps its last
+        guided = merge(guided, grow(context.first, seeds, side, verified, GROWN_RINGS))
+    return estimated(replace(alignment, guided=guided))
+
+
+def other_surface(alignment: Alignment, matcher: Matcher) -> Alignment:
+    """The overlap under the local affine map of reliable matches that no view has suited yet.
+
+    Those lie on a surface of another slant or distance, or belong to a rival.
+    """
+    guides = most_reliable(alignment.matches)
+    guides = guides[:: 1 + len(guides) // MAX_GUIDES]
+    if len(guides) < MIN_GUIDES or matcher.invariant:
+        return alignment
+
+    def differences(linears: np.ndarray) -> np.ndarray:
+        """(M, N): between each of (M, 2, 2) maps and each guide's."""
+        relative = guides.affines.reshape(-1, 2) @ inverses(linears)
+        return np.abs(relative.reshape(len(linears), -1, 4) - [1, 0, 0, 1]).max(2)
+
+    tried = [to_second[:2, :2] for *_, to_second in alignment.rematched]
+    fresh = differences(np.array(tried or [np.eye(2)])).min(0) > NEW_MAP
+    alike = (differences(guides.affines) < NEW_MAP) * (fresh * qualities(guides))
+    votes = alike.sum(1) * fresh
+    if votes.max() < MIN_SURFACE_VOTES:
+        return alignment
+    return _overlap(alignment, matcher, overall_map(guides[alike[votes.argmax()] > 0]), 1)
 
 
 def _overlap(

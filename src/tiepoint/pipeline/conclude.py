@@ -1,5 +1,6 @@
 """From the chosen alignment to the result that users see."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,23 +14,26 @@ from tiepoint.pipeline.alignment import Alignment
 from tiepoint.pipeline.ensembles import found_by
 from tiepoint.pipeline.views import standard_view
 
+MISFIT_CAUSES = "were the images resized, or bent by a lens or a rolling shutter?"
+
 
 def conclude(alignment: Alignment, triangulate: bool = True) -> Result:
     """The geometry and its inliers if the verdict accepts them, and the reason either way."""
     geometry = alignment.geometry if alignment.accepted else None
-    matches = alignment.matches
+    context, matches = alignment.context, alignment.matches
     # How well the patches agree where they could be aligned; otherwise the matcher's own opinion.
     scores = np.where(matches.correlations > 0, matches.correlations, matches.scores / 2).clip(0, 1)
-    inliers = alignment.inliers & (geometry is not None)
-    if (inliers & (matches.correlations > 0)).sum() >= max(3 * MIN_MATCHES, inliers.sum() / 2):
-        inliers &= matches.correlations > 0  # the rest are ten times less precise
+    inliers = alignment.reported & (geometry is not None)
     order = np.argsort(-scores, kind="stable")
     depth = None
-    if triangulate and geometry and not isinstance(geometry.fit.model, Planar):
-        exif = alignment.context.first.image.camera, alignment.context.second.image.camera
-        depth = find_depth(
-            geometry.fit, matches[order[inliers[order]]], alignment.context.problem, exif
-        )
+    posed = geometry and geometry.direction_known and not isinstance(geometry.fit.model, Planar)
+    if triangulate and geometry and posed and not context.mirrored:
+        problem, exif = context.problem, (context.first.image.camera, context.second.image.camera)
+        points = matches[order[inliers[order]]]
+        if alignment.cameras_contradicted:
+            points, exif = problem.undistorted(points), (None, None)
+            problem = replace(problem, camera0=None, camera1=None)
+        depth = find_depth(geometry.fit, points, problem, exif)
     finders = (
         found_by(matches, list(alignment.members.values()))[order] if alignment.members else None
     )
@@ -42,10 +46,11 @@ def conclude(alignment: Alignment, triangulate: bool = True) -> Result:
         ),
         members=tuple(alignment.members),
         depth=depth,
-        size0=alignment.context.first.size,
-        size1=alignment.context.second.size,
-        noise0=alignment.context.first.noise,
-        noise1=alignment.context.second.noise,
+        mirrored=geometry is not None and context.mirrored,
+        size0=context.first.size,
+        size1=context.second.size,
+        noise0=context.first.noise,
+        noise1=context.second.noise,
         **(_matrices(geometry) if geometry else {}),
     )
 
@@ -60,6 +65,8 @@ def _matrices(geometry: Geometry) -> dict[str, Any]:
     matrices = {}
     if plane is not None:
         matrices["H"] = plane.matrix / (plane.matrix[2, 2] or 1)
+    if isinstance(model, Essential) and not geometry.direction_known:
+        return found | matrices | {"R": model.R}
     if not isinstance(model, Planar):
         matrices["F"] = model.matrix / np.linalg.norm(model.matrix)
     if isinstance(model, Essential):
@@ -71,6 +78,14 @@ def _matrices(geometry: Geometry) -> dict[str, Any]:
 
 def _describe(geometry: Geometry, alignment: Alignment) -> str:
     problem = alignment.context.problem
+    if alignment.context.mirrored:
+        return "one image is a mirror image, so no pose relates them"
+    if alignment.cameras_contradicted:
+        guessed = any(camera and camera.guessed for camera in (problem.camera0, problem.camera1))
+        cause = "the focal length in EXIF" if guessed else "the cameras that were given"
+        return f"the tie points contradict {cause}, so there is no pose: {MISFIT_CAUSES}"
+    if not geometry.direction_known:
+        return "the camera moved too little to tell in which direction, so F and t are undetermined"
     if geometry.case == "identical":
         return "identical viewpoints: nothing moved, so F and t are undetermined"
     if geometry.case == "rotation":
@@ -96,10 +111,15 @@ def _refusal(alignment: Alignment) -> str:
             )
         if np.ptp(image.pyramid[0].pixels) == 0:
             return f"image {side} is blank"
+    evidence = alignment.verdict.evidence
+    if evidence.support > MIN_MATCHES and evidence.lead < 0.5 and evidence.contested > 0.1:
+        return "the scene repeats: rival geometries explain the images about equally well"
     if alignment.verdict.related >= 0.5:
         return "the images seem to overlap, but the matches do not pin the geometry down"
     if alignment.overlay is not None:
         return "the images share only a small graphic, such as a logo, a timestamp or a frame"
+    if evidence.support > MIN_MATCHES:
+        return "the images agree in parts, as look-alikes or a shared logo do, but not as one scene"
     if alignment.geometry is None:
         return "too few points match"
     return "the matches agree no better than chance"

@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 
+from tiepoint.core.classifier import classifier
 from tiepoint.core.features import Matches
 from tiepoint.core.threads import parallel_map, plain_blas, thread_count
+from tiepoint.core.transforms import affine
 from tiepoint.core.weights import Weights
 from tiepoint.filters import Filter, locally_affine
 from tiepoint.geometry.depth import depth_zooms
 from tiepoint.geometry.estimate import Problem
 from tiepoint.geometry.refine import refine
+from tiepoint.geometry.reliability import match_cues
 from tiepoint.matchers.base import Matcher, Proposals, Request
 from tiepoint.pipeline.prepare import Prepared
 from tiepoint.pipeline.views import ViewPair, ViewSpec
@@ -43,6 +47,8 @@ class Context:
     """Two images, the `problem` to solve on them, and the `filter` and `weights` to do it with.
 
     inverted: whether `first` is the negative of the caller's image.
+    mirrored: whether one of the caller's images is taken to be a mirror image.
+    flipped: whether `second` is flipped left to right, to undo that.
     maps: an augmentation's 2×2 maps, for the views of each image.
     seconds: a stopwatch, with the time spent so far on each stage.
     """
@@ -55,6 +61,8 @@ class Context:
     min_confidence: float = 0.5
     maps: tuple[np.ndarray, np.ndarray] | None = None
     inverted: bool = False
+    mirrored: bool = False
+    flipped: bool = False
     seconds: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -66,6 +74,33 @@ class Context:
     def noise_sigma(self) -> float:
         """The 0-1 deviation of the noise in the noisier image."""
         return max(self.first.noise_sigma, self.second.noise_sigma)
+
+    @property
+    def flip(self) -> np.ndarray:
+        """The 3×3 map that flips the second image left to right, which is its own inverse."""
+        return affine(np.diag([-1, 1]), np.array([self.second.size[0] - 1, 0]))
+
+    def flipping(self) -> Self:
+        """With `second` flipped. No pose relates mirror images, so there are no cameras."""
+        problem = self.problem
+        problem = replace(
+            problem,
+            model="fundamental" if problem.model == "essential" else problem.model,
+            camera0=None,
+            camera1=None,
+            prior=problem.prior and problem.prior.transformed(np.eye(3), self.flip),
+        )
+        return replace(
+            self,
+            second=self.second.mirrored(),
+            problem=problem,
+            mirrored=True,
+            flipped=not self.flipped,
+        )
+
+    def unflipped(self, matches: Matches) -> Matches:
+        """Matches between these images, in the pixels of the caller's."""
+        return matches.transformed(np.eye(3), self.flip) if self.flipped else matches
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -99,17 +134,29 @@ class Context:
     def refine(self, matches: Matches) -> Matches:
         """Align matches at full resolution. Those that end on ignored pixels, or outside the
         prior's bound, are dropped."""
-        levels0, levels1 = self.first.levels, self.second.levels
-        parts = np.array_split(
-            np.arange(len(matches)), min(thread_count(), 1 + len(matches) // 200)
-        )
-        with self.timed("refine"):
-            refined = Matches.join(
-                parallel_map(
-                    lambda p: refine(matches[p], levels0, levels1, self.noise_sigma), parts
-                )
-            )
+        refined = self.aligned(matches)
         return refined[self.usable(refined)]
+
+    def assess(self, matches: Matches, guided: bool = False) -> Matches:
+        """`refine`, which also gives each match its reliability. `guided` is as in `match_cues`."""
+        refined = self.aligned(matches)
+        with self.timed("refine"):
+            levels = self.first.levels, self.second.levels
+            cues = match_cues(matches, refined, levels, self.noise_sigma, guided)
+            reliabilities = self.rate(refined, cues)
+        return replace(refined, reliabilities=reliabilities)[self.usable(refined)]
+
+    def rate(self, matches: Matches, cues: np.ndarray) -> np.ndarray:
+        """(N,) probabilities that `matches` are right. Calibration overrides this, to see them."""
+        return classifier(self.weights, "match")(cues)
+
+    def aligned(self, matches: Matches) -> Matches:
+        """`refine`, with a row for every match."""
+        levels, sigma = (self.first.levels, self.second.levels), self.noise_sigma
+        count = min(thread_count(), 1 + len(matches) // 200)
+        parts = np.array_split(np.arange(len(matches)), count)
+        with self.timed("refine"):
+            return Matches.join(parallel_map(lambda p: refine(matches[p], *levels, sigma), parts))
 
     def usable(self, matches: Matches) -> np.ndarray:
         """(N,): whether each match is on valid pixels, within the lenses' reach and the prior."""

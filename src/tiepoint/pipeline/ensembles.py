@@ -8,7 +8,6 @@ import numpy as np
 from tiepoint.core.features import Matches
 from tiepoint.core.transforms import scales
 from tiepoint.geometry.average import average_models, variance
-from tiepoint.geometry.polish import Fit
 from tiepoint.matchers.guided import extended
 from tiepoint.pipeline.alignment import Alignment, estimated, judged
 from tiepoint.pipeline.pooling import MERGE_PX, merge
@@ -52,6 +51,7 @@ def combine(members: Sequence[Alignment], rule: str) -> Alignment:
     useful = sorted(
         useful, key=lambda m: (-m.verdict.confidence, -len(m.pool), m.pool.points1.sum())
     )
+    useful = [m for m in useful if m.context.flipped == useful[0].context.flipped]
     if len(useful) == 1:
         return useful[0]
     pools, guided = [m.pool for m in useful], [m.guided for m in useful]
@@ -63,7 +63,7 @@ def combine(members: Sequence[Alignment], rule: str) -> Alignment:
             for parts in (pools, guided)
         )
     both = replace(useful[0], pool=pooled(pools), guided=pooled(guided))
-    both = estimated(replace(both, geometry=None) if rule == "agree" else both, both.matches)
+    both = estimated(replace(both, geometry=None) if rule == "agree" else both)
     return both if rule in ("pool", "agree") else _averaged(both, useful, rule)
 
 
@@ -87,5 +87,5 @@ def _averaged(both: Alignment, members: Sequence[Alignment], rule: str) -> Align
     matches = both.context.problem.weighed(both.matches, frame)
     weights = np.array([weigh(fit) for fit in fits])
     model = average_models([fit.model for fit in fits], weights, frame, matches[both.inliers])
-    fit = Fit(model, model.errors(matches), both.geometry.fit.covariance)
+    fit = replace(both.geometry.fit, model=model, errors=model.errors(matches))
     return judged(replace(both, geometry=replace(both.geometry, fit=fit)))

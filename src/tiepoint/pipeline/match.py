@@ -60,7 +60,7 @@ def match(
         ensemble: How several methods are combined: pool, agree, average, weighted or variance.
         augment: Maps under which to match too, each as one more member, such as "flip,turn:30".
         weights: A folder written by `tiepoint train`, or one with a pretrained method's files.
-        device: cpu or cuda, for the pretrained methods.
+        device: Where the networks run: cpu, cuda or cuda:N.
         min_confidence: The least `confidence` that counts as a match.
         max_points: How many tie points are wanted. Those beyond the search's own are grown from
             them by patch alignment. By default, the search's own: some hundreds.

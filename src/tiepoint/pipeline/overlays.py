@@ -6,10 +6,7 @@ import cv2
 import numpy as np
 
 from tiepoint.core.features import Matches
-from tiepoint.core.transforms import transform
-from tiepoint.geometry.verdict import Evidence
 from tiepoint.pipeline.prepare import Prepared
-from tiepoint.pipeline.views import overall_map
 
 GRID = 14  # cells a side
 MARGIN = 2  # cells along each edge, where overlays and frames usually are
@@ -17,7 +14,6 @@ CELL_PX = 12
 MIN_DETAIL = 2.0  # grey levels
 MIN_MATCHES = 5
 STILL_SHARE = 0.3  # of the middle of the picture: more than any watermark covers
-GRAPHIC_COVERAGE, GRAPHIC_SPREAD = 0.55, 0.08
 EXACT_CORRELATION = 0.9
 
 
@@ -50,7 +46,7 @@ def _detailed(image: Prepared) -> np.ndarray:
     return image.keep("detailed", compute)
 
 
-def _anchored(matches: Matches, first: Prepared, second: Prepared) -> np.ndarray:
+def anchored(matches: Matches, first: Prepared, second: Prepared) -> np.ndarray:
     """(N,): matches at one place in both frames, measured from a corner or in proportion."""
     moved = matches.points1 - matches.points0
     growth = np.subtract(second.size, first.size)
@@ -73,12 +69,12 @@ class Overlay:
             (matches.points1, self.matches.points1, second),
         )
         on = [_occupied(drawn, image)[_cells(points, image)] for points, drawn, image in ends]
-        return (on[0] & on[1]) | _anchored(matches, first, second)
+        return (on[0] & on[1]) | anchored(matches, first, second)
 
 
 def suspects(matches: Matches, first: Prepared, second: Prepared) -> Matches:
     """The matches that stay in place, unless they fill the picture as a fixed camera's do."""
-    still = matches[_anchored(matches, first, second)]
+    still = matches[anchored(matches, first, second)]
     return (
         still
         if len(still) >= MIN_MATCHES and _middle_share(still, first) < STILL_SHARE
@@ -97,39 +93,8 @@ def _middle_share(matches: Matches, image: Prepared) -> float:
 def find_overlay(refined: Matches, first: Prepared, second: Prepared) -> Overlay | None:
     """Decide on refined `suspects`. Two sensors on one grid match in few places, but loosely."""
     aligned = refined[refined.correlations > 0]
-    still = aligned[_anchored(aligned, first, second)]
+    still = aligned[anchored(aligned, first, second)]
     if len(still) < max(MIN_MATCHES, len(aligned) / 2):
         return None
     exact = np.median(still.correlations) > EXACT_CORRELATION
     return Overlay(still) if exact or _middle_share(still, first) < STILL_SHARE / 4 else None
-
-
-def coverage(inliers: Matches, first: Prepared, second: Prepared) -> float:
-    """The share of the overlap's detailed part that holds inliers, in the image with more."""
-    to_second = overall_map(inliers)
-    if np.linalg.det(to_second) <= 0:
-        return 0.0
-    centres = (np.mgrid[:GRID, :GRID][::-1].reshape(2, -1).T + 0.5) / GRID
-    shares = []
-    for points, image, other, H in (
-        (inliers.points0, first, second, to_second),
-        (inliers.points1, second, first, np.linalg.inv(to_second)),
-    ):
-        there = transform(H, centres * image.size)
-        seen = ((there > 0) & (there < other.size)).all(1) & _detailed(other)[_cells(there, other)]
-        occupied = _occupied(points, image)
-        shares.append(
-            occupied.sum() / (occupied | seen.reshape(GRID, GRID) & _detailed(image)).sum()
-        )
-    return float(max(shares))
-
-
-def is_graphic(inliers: Matches, evidence: Evidence) -> bool:
-    """Whether the inliers are one small, exact, flat copy, around which the pictures disagree."""
-    aligned = inliers[inliers.correlations > 0]
-    small = evidence.coverage < GRAPHIC_COVERAGE and evidence.spread < GRAPHIC_SPREAD
-    if not small or len(aligned) < MIN_MATCHES:
-        return False
-    _, fits = cv2.estimateAffinePartial2D(aligned.points0, aligned.points1, ransacReprojThreshold=1)
-    copied = aligned.correlations[np.ravel(fits) == 1]
-    return len(copied) > 0.7 * len(aligned) and bool(np.median(copied) > EXACT_CORRELATION)

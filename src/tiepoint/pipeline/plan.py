@@ -27,10 +27,12 @@ from tiepoint.matchers.registry import Member, open_weights, published_networks,
 from tiepoint.pipeline import ensembles
 from tiepoint.pipeline.alignment import Alignment
 from tiepoint.pipeline.augmentation import Augmentation, read_augmentations
+from tiepoint.pipeline.choose import choose, unflipped
 from tiepoint.pipeline.context import Context
 from tiepoint.pipeline.policy import PRESETS, Preset
 from tiepoint.pipeline.prepare import Prepared
 from tiepoint.pipeline.search import search
+from tiepoint.pipeline.views import predicted_map
 
 MAX_POINTS = 10_000_000
 
@@ -106,12 +108,14 @@ class Plan:
     ) -> Alignment:
         """The best alignment of two images, whether or not the verdict accepts it."""
         *_, best = self.steps(self.context(first, second, model, camera0, camera1))
-        return best
+        return choose(best)
 
     def steps(self, context: Context) -> Iterator[Alignment]:
         """The best alignment after each attempt. An ensemble gives only one, at its end."""
         for file in self.files:
             file.check(context.first.size, context.second.size)
+        if self.prior and np.linalg.det(predicted_map(self.prior.H, *context.images)) < 0:
+            context = context.flipping()
         runs = [
             (member, augmentation)
             for member in self.members or [None]
@@ -129,7 +133,7 @@ class Plan:
             own = replace(context, maps=augmentation.maps if augmentation else None)
             *_, found[name] = search(own, self.preset, partial(self._matcher, member))
         combined = ensembles.combine(list(found.values()), self.options["ensemble"])
-        yield replace(combined, members=found)
+        yield replace(combined, members={n: unflipped(own) for n, own in found.items()})
 
     def _matcher(self, member: Member | None, usual: str) -> Matcher:
         return member.matcher if member else METHODS[usual].build(self.weights)

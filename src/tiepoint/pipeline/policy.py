@@ -19,7 +19,9 @@ AMPLE_CELLS = 60  # another matcher's points would no longer move the geometry
 LOCATED_SHARE = 0.4  # of aligned matches; fewer inliers suggest that the views were the wrong ones
 NOISY_SIGMA = 0.05  # from here, noise drowns SIFT's fine detail and begins to hide keypoints
 # Other versions of the images must do this much better, or the plain ones are kept.
-RIVAL_FACTOR, RIVAL_CELLS = 2, 8
+RIVAL_FACTOR, RIVAL_SUPPORT = 1.5, 4
+UNMIRRORED_CONFIDENCE = 0.98
+FLAWLESS_AGREEMENT = 0.85
 FIRM_SHARE = 0.5  # of aligned matches; with fewer inliers, another geometry may hide in the rest
 FIRM_LEAD = 0.1  # of the support, over the next pose
 
@@ -42,6 +44,12 @@ def lost(alignment: Alignment, matcher: Matcher) -> bool:
 
 def few_align(alignment: Alignment, _: Matcher) -> bool:
     return alignment.verdict.evidence.aligned_cells < LOCATED_CELLS
+
+
+def may_be_mirrored(alignment: Alignment, _: Matcher) -> bool:
+    """Whether so little of the overlap aligns that a mirror image could do clearly better."""
+    unknown = alignment.context.problem.prior is None and not alignment.context.mirrored
+    return unknown and alignment.verdict.confidence < UNMIRRORED_CONFIDENCE
 
 
 def cleaned(alignment: Alignment, _: Matcher) -> bool:
@@ -77,8 +85,13 @@ def clean(alignment: Alignment, matcher: Matcher) -> bool:
 
 def replaces(rival: Alignment, current: Alignment) -> bool:
     """Whether to go on with an alignment of other versions of the images."""
-    cells = [each.verdict.evidence.aligned_cells for each in (rival, current)]
-    return rival.verdict.related > NEARLY_SURE and cells[0] > RIVAL_FACTOR * cells[1] + RIVAL_CELLS
+    theirs, ours = (each.verdict.evidence.support for each in (rival, current))
+    better = rival.verdict.related > NEARLY_SURE and theirs > RIVAL_FACTOR * ours + RIVAL_SUPPORT
+    if rival.context.mirrored == current.context.mirrored:
+        return better
+    # A symmetric building from the left looks like its mirror image from the right.
+    flawless = rival.verdict.evidence.agreement > FLAWLESS_AGREEMENT
+    return better and (flawless or current.verdict.confidence < NEARLY_SURE)
 
 
 @dataclass(frozen=True)
@@ -130,6 +143,9 @@ _SCALE_GAPS = Step(
     "scale_gaps", partial(attempts.scale_gaps, larger=1, smaller=(0.5, 0.25), limit=1536), (lost,)
 )
 _UPSCALED = Step("overlap_upscaled", partial(attempts.rematch, zoom=1.5), (may_overlap,))
+_MIRRORED = Step("mirrored", attempts.mirrored, (may_be_mirrored,))
+_OTHER_SURFACE = Step("other_surface", attempts.other_surface)
+_GROWN = Step("grown", attempts.grown)
 _DEFAULT = (
     _PRIOR,
     _QUARTER_TURNS,
@@ -143,17 +159,15 @@ _DEFAULT = (
         partial(attempts.scale_gaps, larger=1.8, smaller=(0.45, 0.25), limit=4096),
         (lost, overlap_doubtful),
     ),
-    Step(
-        "upscaled",
-        partial(attempts.rotations, degrees=(0, 45), zoom=1.7, limit=3000),
-        (lost, may_overlap),
-    ),
-    _UPSCALED,
-    Step("sift_fallback", attempts.quarter_turns, (sparse, clean, may_overlap), "rootsift"),
+    _OTHER_SURFACE,
+    _GROWN,
+    _OTHER_SURFACE,
+    _MIRRORED,
     # On clean pairs, spot's smooth guesses turn more refusals into wrong answers than right ones.
     Step("spot", attempts.quarter_turns, (noisy, may_overlap, overlap_unlikely), "spot"),
     Step("spot_rematch", attempts.rematch, (noisy, may_overlap), "spot"),
     _REMATCH,
+    _GROWN,
 )
 _TILTS = tuple(
     Step("tilted", partial(attempts.tilted, tilt=tilt, directions=count, zoom=zoom), (lost,))
@@ -164,7 +178,8 @@ _LOW = Step("low_resolution", attempts.low_resolution, (quick_matcher,))
 
 PRESETS = {
     "fast": Preset(
-        (_PRIOR, _LOW, _QUARTER_TURNS, _REMATCH, _ROTATED, _SCALE_GAPS), Stop(18, 0.3, 0.7)
+        (_PRIOR, _LOW, _QUARTER_TURNS, _REMATCH, _ROTATED, _MIRRORED, _SCALE_GAPS),
+        Stop(18, 0.3, 0.7),
     ),
     "default": Preset(_DEFAULT, Stop(100, 0.012), stop_if_slow=Stop(60, 0.035)),
     "best": Preset((*_DEFAULT, *_TILTS, _REMATCH, _UPSCALED), Stop(200, 0.005)),

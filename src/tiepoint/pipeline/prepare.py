@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -11,8 +10,6 @@ from tiepoint.core.image import Image, Noise
 from tiepoint.core.view import View, build_pyramid
 from tiepoint.geometry.refine import Levels
 from tiepoint.pipeline.noise import measure_noise, remove_impulses, remove_stripes
-
-T = TypeVar("T")
 
 MASK_CLEARANCE_PX = 4
 _AROUND = MASK_CLEARANCE_PX * np.mgrid[-1:2, -1:2].reshape(2, -1).T
@@ -39,13 +36,13 @@ class Prepared:
         """(width, height)"""
         return self.image.size
 
-    def keep(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def keep[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, remembered under `key`."""
         if key not in self._kept:
             self._kept[key] = compute()
         return self._kept[key]
 
-    def keep_view(self, key: Hashable, describe: Callable[[], T]) -> T:
+    def keep_view[T](self, key: Hashable, describe: Callable[[], T]) -> T:
         """As `keep`, for the description of a view. Only those that were used last are kept."""
         found = self._views.pop(key, None)
         self._views[key] = found = describe() if found is None else found
@@ -70,6 +67,16 @@ class Prepared:
             return replace(self, pyramid=pyramid, _kept={}, _views={})
 
         return self.keep("negative", compute)
+
+    def mirrored(self) -> "Prepared":
+        """Flipped left to right."""
+
+        def compute() -> Prepared:
+            grey, valid = cv2.flip(self.pyramid[0].pixels, 1), self.image.valid
+            image = Image(self.image.pixels[:, ::-1], None if valid is None else cv2.flip(valid, 1))
+            return Prepared(image, build_pyramid(grey, image.valid), self.noise, self.noise_sigma)
+
+        return self.keep("mirrored", compute)
 
     def uncleaned(self) -> "Prepared":
         """With any impulses and stripes left in."""

@@ -1,6 +1,7 @@
 """The search: a preset's attempts in turn, until an alignment is good enough."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from tiepoint.matchers.base import Matcher
 from tiepoint.pipeline import attempts, policy
@@ -26,6 +27,6 @@ def search(
             found = step.attempt(best, matcher)
             if found.context is best.context or policy.replaces(found, best):
                 best = found
-            yield best
+            yield replace(best, step=step.name)
         if ((matcher.view_selector and preset.stop_if_slow) or preset.stop).reached(best):
             return

@@ -7,7 +7,16 @@ import cv2
 import numpy as np
 
 from tiepoint.core.features import Matches
-from tiepoint.core.transforms import affine, angles, corners, jacobians, scales, transform, turn
+from tiepoint.core.transforms import (
+    affine,
+    angles,
+    corners,
+    determinants,
+    jacobians,
+    scales,
+    transform,
+    turn,
+)
 from tiepoint.core.view import SIDE_MULTIPLE, render
 from tiepoint.matchers.base import Matcher
 from tiepoint.pipeline.prepare import Prepared
@@ -148,7 +157,8 @@ def predicted_map(H: np.ndarray, first: Prepared, second: Prepared) -> np.ndarra
 
 def overall_map(matches: Matches) -> np.ndarray:
     """One affine 3×3 map from image 0 to image 1 that is typical of the matches' local maps."""
-    turns = angles(matches.affines)
+    hand = 1 if np.median(determinants(matches.affines)) >= 0 else -1
+    turns = angles(matches.affines * [hand, 1])
     commonest = turns[np.cos(turns[:200, None] - turns[:200]).clip(0.7).sum(1).argmax()]
     matches = matches[np.cos(turns - commonest) > 0.7]
     linear = np.median(matches.affines, axis=0)

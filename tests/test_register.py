@@ -260,7 +260,11 @@ def test_several_images_and_no_match(run, pair):
     Path("out").mkdir()
     status, out, _ = run("register", *pair, DATA / "page.png", "-o", "out", "--report", "out")
     assert (status, out.count("No match"), out.count("Registered")) == (1, 1, 1)
-    assert sorted(path.name for path in Path("out").iterdir()) == ["moving.html", "moving.tif"]
+    assert sorted(path.name for path in Path("out").iterdir()) == [
+        "moving.html",
+        "moving.tif",
+        "page.html",
+    ]
 
 
 def test_nothing_is_overwritten_unasked(run, pair):

@@ -149,6 +149,24 @@ def test_the_overlay_swipes_and_names_stay_text(report, command, role):
         page.wait_for_function("text => views[2].caption.textContent === text", arg=caption)
 
 
+def test_a_registration_hatches_what_has_no_tie_points(report):
+    image = picture("left").copy()
+    image[:, 500:] = np.resize(picture("astronaut"), image.shape)[:, 500:]
+    PIL.Image.fromarray(image).save("b.png")
+    page = report("register", LEFT, "b.png")
+    assert "hatched" in page.inner_text("#expected")
+    halves = """() => {
+        redraw();
+        const { width, height } = byId("overlay"), pen = byId("overlay").getContext("2d");
+        return [0.3, 0.72].map(x => pen.getImageData(x * width, height / 2, 30, 30).data.join());
+    }"""
+    hatched = page.evaluate(halves)
+    page.uncheck("#hatching")
+    assert [a == b for a, b in zip(hatched, page.evaluate(halves), strict=True)] == [True, False]
+    page.hover("#overlay", position={"x": 400, "y": 250})
+    assert page.inner_text("#expected").startswith("Expected miss here: 0")
+
+
 def test_a_dense_match_shows_its_warp_certainty_and_depth(report):
     page = report("match", LEFT, RIGHT, "--dense")
     assert mismatch(page) < 12

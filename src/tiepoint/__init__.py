@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any
 from tiepoint.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tiepoint.collection.batch import Summary, batch
+    from tiepoint.alignment.align import align
+    from tiepoint.alignment.result import Aligned
+    from tiepoint.collection.batch import batch
     from tiepoint.collection.localize import localize
     from tiepoint.collection.poses import Pose
+    from tiepoint.collection.summary import Georeference, Summary
     from tiepoint.core.camera import Camera
     from tiepoint.core.depth import Depth
     from tiepoint.core.image import Noise
@@ -30,11 +33,13 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.2.0"
 __all__ = [
+    "Aligned",
     "AugmentedPair",
     "Camera",
     "Candidates",
     "Depth",
     "Evaluation",
+    "Georeference",
     "InputError",
     "Noise",
     "Options",
@@ -43,6 +48,7 @@ __all__ = [
     "Registration",
     "Result",
     "Summary",
+    "align",
     "augment",
     "batch",
     "evaluate",
@@ -57,9 +63,12 @@ __all__ = [
 
 # Loaded on first use, so that importing the package, and `tiepoint --help`, stay quick.
 _HOMES = {
+    "align": "alignment.align",
+    "Aligned": "alignment.result",
     "batch": "collection.batch",
     "localize": "collection.localize",
-    "Summary": "collection.batch",
+    "Summary": "collection.summary",
+    "Georeference": "collection.summary",
     "Pose": "collection.poses",
     "Depth": "core.depth",
     "Noise": "core.image",

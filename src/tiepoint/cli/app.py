@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tiepoint import InputError, __version__
+from tiepoint.cli.align import align
 from tiepoint.cli.collection import batch, localize
 from tiepoint.cli.evaluation import evaluate, submit
 from tiepoint.cli.match import match
@@ -24,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (match, register, apply, batch, localize, evaluate, submit, train, methods):
+for command in (match, register, apply, align, batch, localize, evaluate, submit, train, methods):
     app.command("eval" if command is evaluate else None)(command)
 
 

@@ -17,6 +17,8 @@ Write = Annotated[
 ]
 Resampling = Annotated[str, option("NAME", "auto, nearest (for labels), linear, cubic or lanczos.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace outputs that exist.")]
+Extent = Annotated[str, option("NAME", "What OUT covers: fixed, or the union of both.")]
+Resolution = Annotated[str, option("NAME", "Whose pixel size OUT has: fixed or moving.")]
 OUT_HELP = "A .tif, .png or .jpg file; a folder for several images."
 
 
@@ -26,12 +28,14 @@ def register(
     moving: Moving,
     out: Annotated[Path | None, option("OUT", OUT_HELP, "--out", "-o")] = None,
     model: Annotated[
-        str, option("NAME", "auto, translation, similarity, affine, homography or local.")
+        str, option("NAME", "auto, translation, rigid, similarity, affine, homography or local.")
     ] = "auto",
     write: Write = "resampled",
     resampling: Resampling = "auto",
+    extent: Extent = "fixed",
+    resolution: Resolution = "fixed",
     transform: Annotated[
-        Path | None, option("FILE", "Save the transform as .npz, for `tiepoint apply`.")
+        Path | None, option("FILE", "Save as .npz for `tiepoint apply`; .tfm or .mha for ITK.")
     ] = None,
     report: Annotated[Path | None, option("FILE", "Write an HTML page to look at.")] = None,
     force: Force = False,
@@ -52,13 +56,18 @@ def register(
     import tiepoint
     from tiepoint.cli.notice import compile_notice, progress_bars
     from tiepoint.io.write import SUFFIXES
+    from tiepoint.registration.result import TRANSFORM_SUFFIXES
     from tiepoint.viz import report as reports
     from tiepoint.viz.summary import summarize_registration
 
     inputs = [fixed, *moving, mask0, mask1]
     targets = [
         _targets(path, moving, suffixes, inputs, force)
-        for path, suffixes in ((out, SUFFIXES), (transform, (".npz",)), (report, reports.SUFFIXES))
+        for path, suffixes in (
+            (out, SUFFIXES),
+            (transform, TRANSFORM_SUFFIXES),
+            (report, reports.SUFFIXES),
+        )
     ]
     status = 0
     for image, written, saved, page in zip(moving, *targets, strict=True):
@@ -71,6 +80,8 @@ def register(
                     model=model,
                     write=write,
                     resampling=resampling,
+                    extent=extent,
+                    resolution=resolution,
                     force=force,
                     mask0=mask0,
                     mask1=mask1,
@@ -108,10 +119,15 @@ def apply(
     out: Annotated[Path, option("OUT", OUT_HELP, "--out", "-o")],
     write: Write = "resampled",
     resampling: Resampling = "auto",
+    extent: Extent = "fixed",
+    resolution: Resolution = "fixed",
     page: Annotated[int | None, option("N", "The page to use, from 1.")] = None,
+    inverse: Annotated[
+        bool, typer.Option("--inverse", help="From the fixed image to the moving one.")
+    ] = False,
     force: Force = False,
 ) -> None:
-    """Apply a saved transform to other images of the same size."""
+    """Apply a saved transform to images of the same size, points in CSV and shapes in GeoJSON."""
     from tiepoint import Registration
     from tiepoint.cli.notice import progress_bars
     from tiepoint.io.write import SUFFIXES
@@ -127,7 +143,10 @@ def apply(
                 target,
                 write=write,
                 resampling=resampling,
+                extent=extent,
+                resolution=resolution,
                 page=page,
+                inverse=inverse,
                 force=force,
                 progress=partial(show, image.name),
             )
@@ -138,16 +157,17 @@ def _targets(
 ) -> list[Path | None]:
     """A checked file for each image: `path` itself, or one named after the image in that folder."""
     from tiepoint.core.atomic import check_target
+    from tiepoint.registration.annotations import kind_of
 
     if path is None:
         return [None] * len(images)
     targets = [path]
     if path.is_dir():
-        targets = [path / f"{image.stem}{suffixes[0]}" for image in images]
+        targets = [path / f"{image.stem}{(kind_of(image) or suffixes)[0]}" for image in images]
     elif len(images) > 1:
         raise InputError(f"for several images, {path} must be a folder that exists")
-    for target in targets:
-        check_target(target, suffixes, inputs, force)
+    for image, target in zip(images, targets, strict=True):
+        check_target(target, kind_of(image) or suffixes, inputs, force)
         if sum(other.name.casefold() == target.name.casefold() for other in targets) > 1:
             raise InputError(f"two of the images would be written to {target}: rename one")
     return [*targets]

@@ -47,7 +47,8 @@ def to_8bit(bands: np.ndarray, valid: np.ndarray | None, colour: bool = True) ->
         with np.errstate(all="ignore"):
             return np.fmin(np.fmax((values[..., k].astype(exact) / 2 - low[k]) / span[k], 0), 1)
 
-    weights, black = np.ones(count, np.float32), 0.0
+    weights: np.ndarray = np.ones(count, np.float32)
+    black = 0.0
     if mixed and sample.size:
         # Clouds or bright specks take up most of a band's range, so its middle sets its weight.
         few = np.array([tones(sample[:: 1 + len(sample) // 20_000], k) for k in range(count)])

@@ -28,7 +28,8 @@ def write(path: Path, output: Output, flavour: str, count: Callable[[int], None]
     tiled = not imagej and (content.pyramid or width * height > MAX_STRIPPED_PIXELS)
     levels = max(1, int(np.ceil(np.log2(max(width, height) / TILE)))) * (tiled and content.pyramid)
     samples = (len(content.bands),) if len(content.bands) > 1 else ()
-    options = _storage(output, imagej) | ({"tile": (TILE, TILE)} if tiled else {})
+    options = _storage(output, imagej)
+    options["tile"] = (TILE, TILE) if tiled else None
     metadata, resolution, unit = _description(output, flavour)
     metadata["axes"] = metadata["axes"] + "YX" + "S" * len(samples)
     nbytes = content.pages * width * height * len(content.bands) * content.dtype.itemsize
@@ -73,7 +74,7 @@ def write(path: Path, output: Output, flavour: str, count: Callable[[int], None]
                 shape=(*content.shape, height, width, *samples),
                 metadata=None,
                 subfiletype=1,
-                resolution=resolution and tuple(n / 2**level for n in resolution),
+                resolution=resolution and (resolution[0] / 2**level, resolution[1] / 2**level),
                 resolutionunit=unit,
                 **options,
             )
@@ -98,7 +99,9 @@ def _storage(output: Output, imagej: bool) -> dict[str, Any]:
     return options
 
 
-def _description(output: Output, flavour: str) -> tuple[dict, tuple[float, ...] | None, str | None]:
+def _description(
+    output: Output, flavour: str
+) -> tuple[dict, tuple[float, float] | None, str | None]:
     """tifffile's `metadata`, with the pages' axes; and the pixels to a unit, with that unit."""
     content, grid = output.content, output.grid
     said = dict(content.metadata) if flavour == content.flavour else {}

@@ -108,7 +108,7 @@ def _check_complete(path: Path) -> None:
         with tifffile.TiffFile(path) as file:
             sizes = np.concatenate([page.databytecounts for page in file.pages])
             ends = np.concatenate([page.dataoffsets for page in file.pages]) + sizes
-            file.filehandle.seek(file.pages.next_page_offset)
+            file.filehandle.seek(file.pages.next_page_offset or 0)
             whole = not any(file.filehandle.read(file.tiff.offsetsize)) and sizes.all()
     except (ValueError, struct.error):
         whole = False

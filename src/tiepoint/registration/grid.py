@@ -60,16 +60,23 @@ def on_map(grid: Grid, points: np.ndarray, crs: str | None) -> np.ndarray:
     return reprojected(places, _crs(grid), crs) if np.isfinite(places).all() else places * np.nan
 
 
+def from_map(grid: Grid, places: np.ndarray, crs: str | None) -> np.ndarray:
+    """The pixels at which a grid puts (N, 2) `places` in `crs`, or NaN."""
+    if not (len(places) and np.isfinite(places).all()):
+        return places * np.nan
+    places = reprojected(places, crs, _crs(grid))
+    if np.isfinite(places).all() and grid.rpcs and _by_rpcs(grid):
+        with RPCTransformer(RPC(**grid.rpcs)) as rpcs:
+            heights = np.full(len(places), grid.rpcs["height_off"])
+            return np.transpose(rpcs.rowcol(*places.T, heights, op=np.positive))[:, ::-1] - 0.5
+    if grid.to_map is None:
+        return places * np.nan
+    return transform(np.linalg.inv(grid.to_map), places)
+
+
 def same_ground(points: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     """The pixels of `target` that georeferencing puts at (N, 2) pixels of `source`, or NaN."""
-    places = on_map(source, points, _crs(target))
-    if np.isfinite(places).all() and target.rpcs and _by_rpcs(target):
-        with RPCTransformer(RPC(**target.rpcs)) as rpcs:
-            heights = np.full(len(points), target.rpcs["height_off"])
-            return np.transpose(rpcs.rowcol(*places.T, heights, op=np.positive))[:, ::-1] - 0.5
-    if target.to_map is None:
-        return places * np.nan
-    return transform(np.linalg.inv(target.to_map), places)
+    return from_map(target, on_map(source, points, _crs(source)), _crs(source))
 
 
 def georeferenced_guess(fixed: Grid, moving: Grid) -> np.ndarray | None:

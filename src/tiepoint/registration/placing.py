@@ -67,8 +67,8 @@ def calibrated(target: Grid, source: Grid, slope: np.ndarray) -> Grid:
     own, theirs = target.pixel_size, source.pixel_size
     if theirs is None or (own is not None and (own[2] != "in" or theirs[2] == "in")):
         return target
-    sides = np.hypot(*(np.diag(theirs[:2]) @ slope))
-    return replace(target, pixel_size=(*(float(f"{side:.9g}") for side in sides), theirs[2]))
+    x, y = (float(f"{side:.9g}") for side in np.hypot(*(np.diag(theirs[:2]) @ slope)))
+    return replace(target, pixel_size=(x, y, theirs[2]))
 
 
 def by_geotransform(warp: Warp, fixed: Grid, moving: Grid, points0: np.ndarray) -> Grid:

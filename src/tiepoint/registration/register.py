@@ -13,6 +13,7 @@ from tiepoint.core.image import ImageLike
 from tiepoint.core.options import FilePath, PairOptions, takes_options
 from tiepoint.core.threads import parallel_map
 from tiepoint.core.transforms import corners, determinants, scales, transform
+from tiepoint.geometry.estimate import MIN_MATCHES
 from tiepoint.io.gdal import bounded_cache
 from tiepoint.io.images import open_raster
 from tiepoint.io.write import SUFFIXES, Progress, check_format, is_picture, write_image
@@ -22,8 +23,16 @@ from tiepoint.pipeline.prepare import prepare
 from tiepoint.registration import placing
 from tiepoint.registration.fit import Rough, fit_warp
 from tiepoint.registration.grid import georeferenced_guess, lattice, same_ground
+from tiepoint.registration.quality import Scenery
 from tiepoint.registration.resample import choose_method, one_page
 from tiepoint.registration.result import Registration
+from tiepoint.registration.shifts import (
+    Reader,
+    find_shift,
+    overlap_box,
+    refine_pixels,
+    search_factor,
+)
 from tiepoint.registration.tiles import Look
 from tiepoint.registration.warp import MODELS, Warp, curved
 from tiepoint.registration.windows import Cutout, Source
@@ -124,33 +133,77 @@ def _overviews(fixed: Source, moving: Source) -> Iterator[tuple[Cutout, Cutout, 
 
 
 def _find(fixed: Source, moving: Source, models: Sequence[str], plan: Plan) -> Registration:
+    found = Registration(False, "", 0.0, fixed.raster.grid, moving.raster.grid)
+    # With a prior, the pixels alone can place a simple model. It is quicker where that was asked
+    # for, and otherwise a last resort for overlaps too narrow for the networks.
+    direct = plan.prior is not None and not plan.members
+    simple = len(models) == 1 and models[0] in placing.AFFINE_MODELS
+    ways = (
+        [_by_pixels] * (direct and simple) + [_by_search] + [_by_pixels] * (direct and not simple)
+    )
+    for way in ways:
+        for verdict, rough in way(found, fixed, moving, models, plan):
+            found = fit_warp(verdict, fixed, moving, rough, models, plan.seed) if rough else verdict
+            if found:
+                return found
+    return found
+
+
+def _by_pixels(
+    found: Registration, fixed: Source, moving: Source, models: Sequence[str], plan: Plan
+) -> Iterator[tuple[Registration, Rough | None]]:
+    """What correlation gives near the prior, if it is clear."""
+    assert plan.prior is not None
+    first, second, H, bound = Reader(fixed), Reader(moving), plan.prior.H, plan.prior.max_shift
+    box = overlap_box(fixed.size, moving.size, H, min(bound, 0.1 * min(moving.size)))
+    if box is None:
+        return
+    factor = search_factor(box)
+    shifted = find_shift(first, second, H, bound, factor)
+    if not (
+        shifted and shifted[1].clear and shifted[1].confidence >= plan.options["min_confidence"]
+    ):
+        return
+    model = models[0] if len(models) == 1 else "affine"
+    aligned = refine_pixels(first, second, shifted[0], model, factor)
+    if aligned is None or len(matches := aligned.matches()) < MIN_MATCHES:
+        return
+    if plan.prior.admits(matches).mean() > 0.5:
+        regions = box, transform(aligned.H, box)
+        cuts = [s.overview(OVERVIEW_AREA, r) for s, r in zip((fixed, moving), regions, strict=True)]
+        assert cuts[0] is not None
+        assert cuts[1] is not None
+        images = parallel_map(prepare, (cuts[0].image, cuts[1].image))
+        look = Look(max(image.noise_sigma for image in images), clean=False)
+        guess = georeferenced_guess(found.fixed, found.moving)
+        scenery = Scenery.of(images, (cuts[0].to_raster, cuts[1].to_raster), matches)
+        rough = Rough(matches, _base(guess, matches, found), 1.0, look, scenery)
+        yield replace(found, confidence=shifted[1].confidence), rough
+
+
+def _by_search(
+    found: Registration, fixed: Source, moving: Source, models: Sequence[str], plan: Plan
+) -> Iterator[tuple[Registration, Rough | None]]:
+    """The search's verdict on each pair of overviews, with what it found if that is a match."""
     for cut0, cut1, guess in _overviews(fixed, moving):
-        first, second = parallel_map(prepare, (cut0.image, cut1.image))
+        images = parallel_map(prepare, (cut0.image, cut1.image))
         to_cuts = np.linalg.inv(cut0.to_raster), np.linalg.inv(cut1.to_raster)
         prior = plan.prior and plan.prior.transformed(*to_cuts)
-        alignment = replace(plan, prior=prior).search(first, second)
-        result = conclude(alignment, triangulate=False)
-        found = Registration(
-            False, result.reason, result.confidence, fixed.raster.grid, moving.raster.grid
-        )
+        alignment = replace(plan, prior=prior).search(images[0], images[1])
+        result, context = conclude(alignment, triangulate=False), alignment.context
+        verdict = replace(found, reason=result.reason, confidence=result.confidence)
         if not result.ok:
+            yield verdict, None
             continue
-        matches = alignment.matches[alignment.inliers]
-        matches = alignment.context.problem.undistorted(matches).transformed(
-            cut0.to_raster, cut1.to_raster
-        )
-        base = _base(guess, matches, found)
-        pixel, noise_sigma = (
-            float(scales(cut1.to_raster[:2, :2])),
-            alignment.context.noise_sigma,
-        )
-        won = zip(alignment.context.images, (first, second), strict=True)
+        matches = alignment.matches[alignment.inliers].transformed(cut0.to_raster, cut1.to_raster)
+        won = zip(context.images, images, strict=True)
         clean = not any(used is not image and used is image.uncleaned() for used, image in won)
-        look = Look(noise_sigma, alignment.context.inverted, clean)
-        rough = Rough(matches, base, pixel, look)
-        if found := fit_warp(found, fixed, moving, rough, models, plan.seed):
-            break
-    return found
+        filtered = clean and any(image.noise.kind in ("saltpepper", "stripes") for image in images)
+        look = Look(context.noise_sigma, context.inverted, clean, filtered)
+        shown = images if clean else [image.uncleaned() for image in images]
+        scenery = Scenery.of(shown, (cut0.to_raster, cut1.to_raster), matches)
+        pixel = float(scales(cut1.to_raster[:2, :2]))
+        yield verdict, Rough(matches, _base(guess, matches, found), pixel, look, scenery)
 
 
 def _base(guess: np.ndarray | None, matches: Matches, found: Registration) -> Warp:

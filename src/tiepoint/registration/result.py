@@ -1,6 +1,7 @@
 """What `register` returns: a warp that can be judged, saved and applied."""
 
 import json
+import os
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -17,12 +18,13 @@ from tiepoint.io.grid import Grid
 from tiepoint.io.images import open_raster
 from tiepoint.io.raster import Raster
 from tiepoint.io.write import SUFFIXES, Output, Progress, write_image
-from tiepoint.registration import placing
+from tiepoint.registration import annotations, itk, placing
 from tiepoint.registration.grid import metres_between, on_map
 from tiepoint.registration.resample import choose_method, relabelled, resampled
 from tiepoint.registration.warp import Warp
 
 FORMAT_VERSION = 2
+TRANSFORM_SUFFIXES = (".npz", ".tfm", ".mha")
 
 
 def _none() -> np.ndarray:
@@ -37,6 +39,10 @@ class Registration:
     residuals (N, 2): in fixed pixels, each under a fit that left the point and its neighbours out.
     coverage: the share of the overlap that holds tie points.
     rejected: the number of tie points that the warp does not explain, which are not among these.
+    cells (M, 4): left, top, right and bottom, in fixed pixels, of the parts of the overlap that
+    have something to see.
+    supported (M,): whether each has tie points, or its warp is extrapolated.
+    cell_errors (M,): the miss to expect in each, in fixed pixels.
     """
 
     ok: bool
@@ -50,6 +56,9 @@ class Registration:
     residuals: np.ndarray = field(default_factory=_none)
     coverage: float = 0.0
     rejected: int = 0
+    cells: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
+    supported: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    cell_errors: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def __bool__(self) -> bool:
         return self.ok
@@ -86,7 +95,7 @@ class Registration:
 
     @property
     def rmse_px(self) -> float | None:
-        """The root mean square length of the residuals, in fixed pixels."""
+        """The miss to expect, in fixed pixels: the root mean square over all `cells`."""
         return self._rmse(np.eye(3))
 
     @property
@@ -97,18 +106,31 @@ class Registration:
     def _rmse(self, to_units: np.ndarray | None) -> float | None:
         if not self.ok or to_units is None:
             return None
+        if len(self.cells):
+            return float(
+                np.sqrt(np.square(self.cell_errors).mean() * np.square(to_units[:2, :2]).sum() / 2)
+            )
+        # Format version 1 has no cells.
         return float(np.sqrt(np.square(self.residuals @ to_units[:2, :2].T).sum(1).mean()))
+
+    @property
+    def unsupported(self) -> float:
+        """The share of the `cells` in which the warp is extrapolated."""
+        return float(1 - self.supported.mean()) if len(self.cells) else 0.0
 
     def to_json(self) -> str:
         """The verdict, the matrix, the quality and the tie points."""
         names = "ok reason confidence model H mirrored shift_m rmse_px rmse_map coverage rejected"
+        names += " unsupported points0 points1 residuals cells supported cell_errors"
         values = {name: getattr(self, name) for name in names.split()}
-        values |= {name: getattr(self, name) for name in ("points0", "points1", "residuals")}
         return json.dumps(values | {"map_units": self.fixed.units}, default=np.ndarray.tolist)
 
     def save(self, path: FilePath) -> None:
-        """Write everything to a .npz file, atomically."""
-        check_target(path, (".npz",))
+        """Write everything to .npz; or for ITK, the warp to .tfm or its field to .mha."""
+        if (suffix := check_target(path, TRANSFORM_SUFFIXES)) != ".npz":
+            return (itk.write_transform if suffix == ".tfm" else itk.write_field)(
+                path, self._warp()
+            )
         values = asdict(self)
         values |= {f"warp_{key}": value for key, value in (values.pop("warp") or {}).items()}
         with atomic_path(path) as partial, partial.open("wb") as file:
@@ -165,9 +187,20 @@ class Registration:
     ) -> None:
         """Write an image of the moving image's size to `out`: all its pages, or the one `page`.
 
-        With `inverse`, an image of the fixed image's size goes onto the moving grid. The other
-        options are as in `register`.
+        A .csv file of points or a .geojson file of shapes follows its image instead. With
+        `inverse`, what belongs to the fixed image goes to the moving one. The other options are as
+        in `register`.
         """
+        if isinstance(image, str | os.PathLike) and (kind := annotations.kind_of(image)):
+            check_target(out, kind, [image], force)
+            placing.check_options(write, extent, resolution, inverse)
+            if write != "resampled":
+                raise InputError(f"{os.fspath(image)!r} has points, and {write} is for images")
+            grids = (self.fixed, self.moving) if inverse else (self.moving, self.fixed)
+            to_output = np.linalg.inv(self.canvas(extent, resolution))
+            move = self._warp() if inverse else self._warp().inverse
+            curved = self.H is None or self.model == "homography"
+            return annotations.carry(image, out, annotations.Route(move, *grids, to_output, curved))
         check_target(out, SUFFIXES, [image], force)
         with bounded_cache(), open_raster(image, "moving image", page) as raster:
             output = self.output(raster, write, resampling, extent, resolution, inverse)

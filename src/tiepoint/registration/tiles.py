@@ -12,6 +12,7 @@ from tiepoint.core.transforms import scales
 from tiepoint.geometry.refine import refine
 from tiepoint.pipeline.prepare import Prepared, prepare
 from tiepoint.registration.grid import lattice, within
+from tiepoint.registration.quality import Scenery
 from tiepoint.registration.warp import Warp
 from tiepoint.registration.windows import Cutout, Source
 
@@ -42,11 +43,13 @@ def overlap_points(warp: Warp, moving_size: tuple[int, int], seen: np.ndarray) -
 @dataclass(frozen=True)
 class Look:
     """How two images matched: under noise of this 0-1 deviation, with the fixed one's contrast
-    reversed if `negative`, and with impulses and stripes removed if `clean`."""
+    reversed if `negative`, and with impulses and stripes removed if `clean`. If there were any,
+    the images are `filtered`."""
 
     noise_sigma: float
     negative: bool = False
     clean: bool = True
+    filtered: bool = False
 
     @property
     def radius(self) -> int:
@@ -61,6 +64,7 @@ def tile_matches(
     overlap: np.ndarray,
     doubt: float,
     look: Look,
+    scenery: Scenery,
 ) -> Matches:
     """Aligned matches near where `warp` puts them, which is good to `doubt` moving pixels.
 
@@ -83,6 +87,7 @@ def tile_matches(
     def align(start: np.ndarray) -> Matches:
         points = np.rint(start + offsets)  # on whole pixels, the template needs no interpolation
         points = points[within(points, fixed.size) & within(warp(points), moving.size)]
+        points = points[scenery.shown(points, warp(points))]
         if not len(points):
             return Matches.empty()
         count, there = len(points), warp(points)

@@ -8,7 +8,7 @@ import numpy as np
 from tiepoint.core.image import Image, ImageLike
 from tiepoint.core.transforms import affine, corners
 from tiepoint.core.view import build_pyramid, render
-from tiepoint.io.decoded import both_valid
+from tiepoint.io.decoded import Decoded, both_valid
 from tiepoint.io.grid import Window
 from tiepoint.io.images import read_mask, to_image
 from tiepoint.io.raster import Raster, reduced
@@ -61,16 +61,18 @@ class Source:
         self.raster, self.band, self.plane, self.size = raster, band, plane, raster.size
         self.keep = None if mask is None else read_mask(mask, *self.size)
 
+    def samples(self, window: Window, factor: int) -> Decoded:
+        """The values to match on in a window, reduced by `factor`."""
+        decoded = self.raster.samples(self.band, window, factor, self.plane)
+        if self.keep is None:
+            return decoded
+        kept = reduced(self.keep[window.slices] * np.uint8(255), None, factor, True)[0]
+        return replace(decoded, valid=both_valid(decoded.valid, kept == 255))
+
     def cut(self, points: np.ndarray, step: float, margin: float = 0) -> Cutout | None:
         """The `window_around` (N, 2) `points`, stretched to 8 bits."""
-        if (found := window_around(points, self.size, step, margin)) is None:
-            return None
-        window, factor, to_raster = found
-        decoded = self.raster.samples(self.band, window, factor, self.plane)
-        if self.keep is not None:
-            kept = reduced(self.keep[window.slices] * np.uint8(255), None, factor, True)[0]
-            decoded = replace(decoded, valid=both_valid(decoded.valid, kept == 255))
-        return Cutout(to_image(decoded), to_raster)
+        found = window_around(points, self.size, step, margin)
+        return found and Cutout(to_image(self.samples(*found[:2])), found[2])
 
     def overview(self, area: float, region: np.ndarray | None = None) -> Cutout | None:
         """The box around the points `region`, or everything, in at most `area` pixels."""

@@ -141,6 +141,8 @@ def registration_page(found: "Registration", sources: Sequence[Source]) -> Page:
     if found.warp is not None:
         report["overlay"] = shown[0].overlay(shown[1], found.warp)
         report["residuals"] = _numbers(found.residuals, 3)
+        report["cells"] = _numbers(np.column_stack([found.cells, found.cell_errors]), 2)
+        report["supported"] = found.supported.tolist()
     return report
 
 

@@ -63,12 +63,18 @@ def summarize_registration(found: "Registration") -> str:
         residual += f", or {found.rmse_map:.3g} {found.fixed.units or 'map units'}"
     counts = f"{len(found.points0)} tie points, {found.rejected} rejected"
     lines = [
-        f"Registered: model {found.model}, {counts}",
-        f"Held-out points miss by {residual} (root mean square).",
+        f"Registered: model {found.model}{', mirrored' * found.mirrored}, {counts}",
+        f"Held-out points miss by {residual} (root mean square over the overlap).",
         f"The points cover {found.coverage:.0%} of the overlap.",
     ]
-    if found.coverage < 0.5:
+    if found.unsupported >= 0.005:
+        lines.append(
+            f"For {found.unsupported:.0%} of what there is to see, the warp is extrapolated."
+        )
+    elif found.coverage < 0.5:
         lines.append("Where there are none, the alignment is extrapolated.")
+    if (shift := found.shift_m) is not None:
+        lines.append("The moving image belongs {:+.2f} m east and {:+.2f} m north.".format(*shift))
     return "\n".join(lines)
 
 

@@ -1,0 +1,1 @@
+"""Many images in one frame: mosaics, panoramas and steadied stacks."""

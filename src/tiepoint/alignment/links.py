@@ -1,0 +1,174 @@
+"""Linking two of the images: by their pixels, or by the search that `match` runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from tiepoint.alignment.camera import falloff
+from tiepoint.alignment.inputs import Member, of_usual_size
+from tiepoint.alignment.solve import Link
+from tiepoint.core.prior import Prior
+from tiepoint.core.transforms import corners, transform
+from tiepoint.geometry.polish import agreement
+from tiepoint.pipeline.plan import Plan
+from tiepoint.pipeline.prepare import Prepared, prepare
+from tiepoint.registration.direct import Direct
+from tiepoint.registration.fit import MAX_MISS_SHARE
+from tiepoint.registration.shifts import find_shift, overlap_box, refine_pixels
+from tiepoint.registration.warp import Warp, fit_global
+
+OVERVIEW_AREA = 1_500_000
+FLOOR = 0.01  # px: no link is trusted beyond this
+MAX_POINTS = 300
+STILL = 3  # px: tie points that move less are on the camera's own dust
+FAINT = 0.04  # of the variance of the images that have most detail: less than this is bare glass
+MIN_SLOPE = 0.002  # of the light, a px: vignetting that is less steep moves no detail
+UNIQUE = 5  # the lead of a shift that, near a known position, has no rival at all
+ALIKE = 0.7  # of the detail: an overlap that explains this much, at many shifts, is a pattern
+
+
+@dataclass(eq=False)
+class Linker:
+    """Links pairs of `members` under a `model`, and keeps what came of it.
+
+    `links` and the reasons of `failures` are by pair. `factor` is the pixels to a sample at which
+    shifts are looked for. `moved` rules out that two images lie exactly on each other.
+    """
+
+    members: Sequence[Member]
+    model: str
+    plan: Plan
+    factor: int = 1
+    moved: bool = False
+    links: dict[tuple[int, int], Link] = field(default_factory=dict)
+    failures: dict[tuple[int, int], str] = field(default_factory=dict)
+
+    @property
+    def pair_model(self) -> str:
+        """What relates two images: a turning camera's are related by a homography."""
+        return "homography" if self.model == "rotation" else self.model
+
+    def by_shift(
+        self, a: int, b: int, H: np.ndarray, bound: float, coarser: int = 1
+    ) -> Link | None:
+        """By the shift within `bound` px of `H` at which the two correlate."""
+        first, second, factor = self.members[a], self.members[b], coarser * self.factor
+        found = find_shift(first, second, H, bound, factor, self.moved)
+        if found and found[1].clear and found[1].confidence >= self.plan.options["min_confidence"]:
+            unique = found[1].lead > UNIQUE and bound < max(first.size) / 4
+            if link := self.by_pixels(a, b, found[0], factor, unique):
+                return link
+        elif found and found[1].explained > ALIKE:
+            self.failures[a, b] = "ambiguous"
+        self.failures.setdefault((a, b), "different")
+        return None
+
+    def by_pixels(
+        self, a: int, b: int, H: np.ndarray, factor: int = 1, unique: bool = False
+    ) -> Link | None:
+        """By refining `H`, which is good to about `factor` px."""
+        found = refine_pixels(
+            self.members[a], self.members[b], H, self.pair_model, factor, unique=unique
+        )
+        return None if found is None else _from_blocks(a, b, found)
+
+    def by_features(self, a: int, b: int, H: np.ndarray | None, bound: float) -> Link | None:
+        """By the search of `match`, within `bound` px of `H` if that is given."""
+        (first, to_first), (second, to_second) = self.prepared(a), self.prepared(b)
+        to_overviews = np.linalg.inv(to_first), np.linalg.inv(to_second)
+        prior = None if H is None else Prior(H, bound).transformed(*to_overviews)
+        model = "homography" if self.pair_model == "homography" else "auto"
+        alignment = replace(self.plan, prior=prior).search(first, second, model)
+        if not alignment.accepted:
+            self.failures.setdefault((a, b), "different")
+            return None
+        matches = alignment.matches[alignment.inliers].transformed(to_first, to_second)
+        size = self.members[a].size
+        base = np.eye(3) if H is None or self.pair_model == "homography" else H
+        fitted = fit_global(self.pair_model, matches, Warp("affine", base, size), self.plan.seed)
+        misses = np.full(len(matches), np.inf)
+        if fitted is not None:
+            H = base @ fitted.matrix
+            H = H / (matches.points0.mean(0) @ H[2, :2] + H[2, 2])
+            misses = np.hypot(*(transform(H, matches.points0) - matches.points1).T)
+        scatter = float(np.median(misses))
+        diagonal = np.hypot(*np.ptp(matches.points1, axis=0))
+        if H is None or not scatter <= max(MAX_MISS_SHARE * diagonal, to_second[0, 0]):
+            self.failures[a, b] = "model"
+            return None
+        if self.moved and np.median(np.hypot(*(matches.points1 - matches.points0).T)) < STILL:
+            self.failures[a, b] = "different"
+            return None
+        spread = np.hypot(matches.sigmas, scatter)
+        weights = agreement(misses / (2 * spread)) ** 2 / spread**2
+        rows = np.linspace(0, len(matches) - 1, min(len(matches), MAX_POINTS)).astype(int)
+        ends = matches.points0[rows], matches.points1[rows]
+        link = Link(a, b, H, *ends, weights[rows], "features", scatter)
+        # Where the model fits to a fraction of a pixel, all the pixels place it better still.
+        close = self.model != "rotation" and scatter < 0.5 * to_second[0, 0]
+        return (close and self.by_pixels(a, b, H, round(to_second[0, 0]))) or link
+
+    def prepared(self, k: int) -> tuple[Prepared, np.ndarray]:
+        """An image's overview, ready to match, and the 3×3 map from it to the image."""
+        member = self.members[k]
+
+        def compute() -> tuple[Prepared, np.ndarray]:
+            cutout = member.source.overview(OVERVIEW_AREA)
+            assert cutout is not None
+            return prepare(cutout.image), cutout.to_raster
+
+        return member.keep("prepared", compute)
+
+    def undo_vignetting(self) -> bool:
+        """Measure it on some links, and say whether the images are read without it from now on."""
+        alike = of_usual_size(self.members)
+        size, found = alike[0].size, []
+        if 4 / max(size) < MIN_SLOPE:
+            return False
+        for link in list(self.links.values())[:: 1 + len(self.links) // 24]:
+            first, second = self.members[link.first], self.members[link.second]
+            if link.method == "pixels" and first.size == second.size == size:
+                parts = [image.smooth(corners(size), self.factor, 1.2) for image in (first, second)]
+                found.append(falloff(*parts, size, link.H))  # type: ignore[call-arg, arg-type]
+        known = np.array(found)[np.isfinite(found)]
+        if len(known) < 3 or 4 * (k := float(np.median(known))) / max(size) < MIN_SLOPE / 2:
+            return False
+        for member in alike:
+            member.falloff = k
+        return True
+
+    @cached_property
+    def faint(self) -> float:
+        """The variance below which detail counts for none, beside that of the other images."""
+        some = self.members[:: 1 + len(self.members) // 16]
+        variances = [member.whole_detail(self.factor).values.var() for member in some]
+        return FAINT * float(np.quantile(variances, 0.75))
+
+    def bare(self, k: int) -> bool:
+        """Whether an image shows next to nothing."""
+        return self.texture(k, least=self.faint) < 0.02
+
+    def texture(
+        self, k: int, other: int | None = None, H: np.ndarray | None = None, least: float = 0
+    ) -> float:
+        """The share of an image that has detail, or of its overlap with the `other` under `H`."""
+        member = self.members[k]
+        box = corners(member.size)
+        if other is not None and H is not None:
+            box = overlap_box(member.size, self.members[other].size, H)  # type: ignore[assignment]
+        found = None if box is None else member.detail(box, self.factor)
+        return found[0].textured(least) if found else 0.0
+
+
+def _from_blocks(a: int, b: int, found: Direct) -> Link:
+    """Four points with the place, the spread and the weight of all the blocks."""
+    shares = np.trace(found.information, axis1=1, axis2=2)
+    centre = np.average(found.centres, 0, shares)
+    spread = np.sqrt(np.average(np.square(found.centres - centre), 0, shares)) + 2
+    points = centre + spread * np.sign(corners((1, 1)))
+    variance = found.sigma**2 + FLOOR**2
+    return Link(
+        a, b, found.H, points, transform(found.H, points), np.full(4, 0.25 / variance), "pixels"
+    )

@@ -61,11 +61,11 @@ def test_min_confidence_moves_the_verdict():
 
 def test_a_prior_finds_what_the_search_would_not():
     first = grey("left")
-    H = about_centre(first, 70) @ affine(np.diag([1, 0.2]), np.array([0, 200]))
-    second = warped(resized(resized(first, (741, 160))[0], (741, 500))[0], H)
+    H = about_centre(first, 70) @ affine(np.diag([1, 0.12]), np.array([0, 220]))
+    second = warped(resized(resized(first, (741, 100))[0], (741, 500))[0], H)
     rough = about_centre(first, 4, 1.05, (9, -6)) @ H
     assert not tiepoint.match(first, second, preset="fast")
-    assert transfer_error(tiepoint.match(first, second, preset="fast", prior=rough), H) < 0.7
+    assert transfer_error(tiepoint.match(first, second, preset="fast", prior=rough), H) < 1
 
 
 @pytest.mark.parametrize("period", [0, 1])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from tiepoint.core.compiled import kernel
+from tiepoint.core.compiled import dot, kernel
 from tiepoint.core.features import Features
 from tiepoint.core.transforms import turn
 from tiepoint.core.view import View
@@ -75,8 +75,10 @@ def keypoints(view: View, corners: np.ndarray, trust: np.ndarray, limit: int) ->
     # Blank areas have nothing to match by but their distance from the border.
     scores *= cv2.morphologyEx(view.pixels, cv2.MORPH_GRADIENT, _NEARBY)[y, x] >= MIN_RANGE
     scores *= view.clear(points, MASK_MARGIN_PX)
-    best = np.argsort(-scores, kind="stable")[: min(limit, np.count_nonzero(scores))]
-    return points[best]
+    # Scores in the high bits and places in the low: a plain sort is quick, and keeps ties in order.
+    keys = scores.astype(np.float32).view(np.int32).astype(np.int64) << 32
+    best = np.sort(np.arange(len(keys)) - keys)[: min(limit, np.count_nonzero(scores))]
+    return points[best & 0xFFFFFFFF]
 
 
 def quarter_turned(features: Features, turns: int) -> Features:
@@ -119,34 +121,29 @@ def _vertex(drop_before: float, drop_after: float) -> float:
 
 @kernel
 def _sample(maps: np.ndarray, x: float, y: float, stride: int, out: np.ndarray) -> None:
-    """Bilinear values of (H, W, C) `maps` at a pixel, into `out` (4, C/4)."""
-    height, width, channels = maps.shape
-    x = min(max((x + 0.5) / stride - 0.5, 0.0), width - 1.001)
-    y = min(max((y + 0.5) / stride - 0.5, 0.0), height - 1.001)
+    """Bilinear values of (H, W, C) `maps` at a pixel, into `out` (C,)."""
+    x = min(max((x + 0.5) / stride - 0.5, 0.0), maps.shape[1] - 1.001)
+    y = min(max((y + 0.5) / stride - 0.5, 0.0), maps.shape[0] - 1.001)
     col, row = int(x), int(y)
     fx, fy = np.float32(x - col), np.float32(y - row)
-    for group in range(4):
-        for k in range(channels // 4):
-            c = group * (channels // 4) + k
-            top = maps[row, col, c] + fx * (maps[row, col + 1, c] - maps[row, col, c])
-            low = maps[row + 1, col, c] + fx * (maps[row + 1, col + 1, c] - maps[row + 1, col, c])
-            out[group, k] = top + fy * (low - top)
+    a, b, c, d = maps[row, col], maps[row, col + 1], maps[row + 1, col], maps[row + 1, col + 1]
+    for k in range(len(out)):
+        top, low = a[k] + fx * (b[k] - a[k]), c[k] + fx * (d[k] - c[k])
+        out[k] = top + fy * (low - top)
 
 
 @kernel
 def describe(fine: np.ndarray, coarse: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Descriptors (N, D) from channels-last maps at strides 4 and 8, in four groups by turn."""
-    split, length = fine.shape[2] // 4, fine.shape[2] + coarse.shape[2]
-    descriptors = np.empty((len(points), length), np.float32)
-    groups = np.empty((4, length // 4), np.float32)
-    values = groups.reshape(length)
+    split, length = fine.shape[2], fine.shape[2] + coarse.shape[2]
+    descriptors, values = np.empty((len(points), length), np.float32), np.empty(length, np.float32)
+    places = np.arange(length)
+    order = np.hstack((places[:split].reshape(4, -1), places[split:].reshape(4, -1)))
+    order = order.ravel().astype(np.uint32)
     for i in range(len(points)):
-        _sample(fine, points[i, 0], points[i, 1], 4, groups[:, :split])
-        _sample(coarse, points[i, 0], points[i, 1], 8, groups[:, split:])
-        power = 1e-12
+        _sample(fine, points[i, 0], points[i, 1], 4, values[:split])
+        _sample(coarse, points[i, 0], points[i, 1], 8, values[split:])
+        gain = np.float32(DESCRIPTOR_LENGTH / np.sqrt(dot(values, values) + 1e-12))
         for k in range(length):
-            power += values[k] * values[k]
-        gain = DESCRIPTOR_LENGTH / np.sqrt(power)
-        for k in range(length):
-            descriptors[i, k] = np.rint(values[k] * gain)
+            descriptors[i, k] = np.rint(values[order[k]] * gain)
     return descriptors

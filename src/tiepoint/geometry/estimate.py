@@ -14,6 +14,7 @@ from tiepoint.geometry import ransac
 from tiepoint.geometry.models import Essential, Fundamental, Model, Planar
 from tiepoint.geometry.polish import INLIER_SIGMAS, Fit, polish
 from tiepoint.geometry.rivals import (
+    SAME_POSE_DEG,
     Contest,
     cells_of,
     conformity,
@@ -21,6 +22,7 @@ from tiepoint.geometry.rivals import (
     is_rival,
     place_weights,
     pose_gap,
+    turn_gap,
     typical_zoom,
 )
 
@@ -115,7 +117,9 @@ def estimate(matches: Matches, problem: Problem, hint: Geometry | None = None) -
         and isinstance(general.fit.model, Essential)
         and _too_little_parallax(general.fit, tight)
     ):
-        general = replace(general, direction_known=False, rivals=(), contest=Contest())
+        turned = [fit for fit in fits if turn_gap(fit.model, fits[0].model) > SAME_POSE_DEG]
+        unmoved = Geometry(fits[0], "general", direction_known=False)
+        general = _contested(unmoved, [fits[0], *turned], places)
     if not (planes and _explains(planes[0], fits, tight, problem, places)):
         return general
     earlier = [model for model in earlier if model.name == "homography"]
@@ -132,6 +136,8 @@ def estimate(matches: Matches, problem: Problem, hint: Geometry | None = None) -
 def _too_little_parallax(fit: Fit[Essential], matches: Matches) -> bool:
     """Whether the baseline is tiny, and what is left after the best rotation could as well come
     from the camera's faults."""
+    if fit.support < AMPLE_SUPPORT / 2:  # a few matches in one spot fit a rotation from anywhere
+        return False
     kept = matches[fit.inliers & (fit.weights >= np.median(fit.weights[fit.inliers]))]
     K0, K1 = np.linalg.inv(fit.model.right), np.linalg.inv(fit.model.left.T)
     baseline, parallax = (

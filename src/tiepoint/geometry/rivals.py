@@ -1,5 +1,6 @@
 """Counting each place once, and comparing geometries where they disagree."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,11 +82,20 @@ def conformity(model: Model, matches: Matches) -> np.ndarray:
     return np.nan_to_num(allowed / (allowed + np.einsum("ni,ni->n", misses, misses) + 1e-300))
 
 
+def turn_gap(a: Essential, b: Essential) -> float:
+    """Degrees between the rotations of two poses."""
+    return _degrees((np.vdot(a.R, b.R) - 1) / 2)
+
+
 def pose_gap(a: Model, b: Model) -> float:
     """Degrees between two poses, in rotation or direction; infinite for other models."""
     if not (isinstance(a, Essential) and isinstance(b, Essential)):
         return np.inf
-    return float(np.degrees(np.arccos(np.clip(min((np.vdot(a.R, b.R) - 1) / 2, a.t @ b.t), -1, 1))))
+    return max(turn_gap(a, b), _degrees(a.t @ b.t))
+
+
+def _degrees(cosine: float) -> float:
+    return math.degrees(math.acos(min(max(cosine, -1), 1)))
 
 
 def is_rival(other: Fit, best: Fit) -> bool:

@@ -58,15 +58,15 @@ def guided_matches(
 @kernel
 def nearest_points(points: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each of (N, 2) `points`: the nearest of (M, 2) `others`, and its distance."""
-    index, distances = np.zeros(len(points), np.int64), np.empty(len(points))
-    for i in range(len(points)):
-        least = np.inf
-        for j in range(len(others)):
-            square = (points[i, 0] - others[j, 0]) ** 2 + (points[i, 1] - others[j, 1]) ** 2
-            if square < least:
-                least, index[i] = square, j
-        distances[i] = np.sqrt(least)
-    return index, distances
+    index, distances = np.zeros(len(points), np.int64), np.full(len(points), np.inf)
+    xs, ys = points[:, 0].copy(), points[:, 1].copy()
+    for j in range(len(others)):  # the inner loop has no reduction, and so vectorises
+        x, y = others[j, 0], others[j, 1]
+        for i in range(len(xs)):
+            square, least, chosen = (xs[i] - x) ** 2 + (ys[i] - y) ** 2, distances[i], index[i]
+            index[i] = j if square < least else chosen
+            distances[i] = square if square < least else least
+    return index, np.sqrt(distances)
 
 
 @kernel

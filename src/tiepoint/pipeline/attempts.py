@@ -38,6 +38,8 @@ LOW_ZOOM, LOW_KEYPOINTS, LOW_MATCHES = 0.62, 640, 240
 MIN_STRENGTH, CLEAR_STRENGTH = 3.5, 100
 STRENGTH_PER_CELL = 0.3  # a survey that is weaker than this leads to no better alignment
 QUICK_MIN_STRENGTH, QUICK_CLEAR_STRENGTH = 5, 15
+# Zoom, tilt and axis. Walls and floors in upright pictures are foreshortened along x or y.
+SLANTS = ((1, 1, 0), (1.2, 3.5, 0), (1.2, 3.5, 90), (0.6, 5, 0), (0.6, 5, 90))
 MIN_GUIDES, MAX_GUIDES = 6, 200
 GROWN_RELIABILITY, GROWN_RINGS = 0.45, 6
 NEW_MAP = 0.3  # a relative change of the local map at which the network begins to lose matches
@@ -186,6 +188,16 @@ def tilted(
             views.append((slanted[0], standard_view(second, 1, degrees)))
             views.append((standard_view(first, 1, degrees), slanted[1]))
     return _best_of(alignment, matcher, views, KEYPOINTS)
+
+
+def slanted(alignment: Alignment, matcher: Matcher) -> Alignment:
+    """Each image as it is and squeezed along several axes, in every pairing: a slant that is too
+    steep for one image to undo is shared between the two."""
+    views = (
+        [standard_view(image, zoom, 0, tilt, axis) for zoom, tilt, axis in SLANTS]
+        for image in alignment.context.images
+    )
+    return _best_of(alignment, matcher, list(product(*views))[1:], SURVEY_KEYPOINTS)
 
 
 def _afresh(alignment: Alignment, matcher: Matcher, context: Context) -> Alignment:

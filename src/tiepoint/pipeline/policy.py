@@ -15,7 +15,6 @@ MIN_OVERLAP_PROBABILITY = 0.05  # below this, looking closer at the same overlap
 PROBABLE, NEARLY_SURE = 0.5, 0.9
 # Cells of the image that hold an aligned inlier.
 LOCATED_CELLS = 30  # chance never fills so many, so the turn and zoom are known
-AMPLE_CELLS = 60  # another matcher's points would no longer move the geometry
 LOCATED_SHARE = 0.4  # of aligned matches; fewer inliers suggest that the views were the wrong ones
 NOISY_SIGMA = 0.05  # from here, noise drowns SIFT's fine detail and begins to hide keypoints
 # Other versions of the images must do this much better, or the plain ones are kept.
@@ -23,7 +22,6 @@ RIVAL_FACTOR, RIVAL_SUPPORT = 1.5, 4
 UNMIRRORED_CONFIDENCE = 0.98
 FLAWLESS_AGREEMENT = 0.85
 FIRM_SHARE = 0.5  # of aligned matches; with fewer inliers, another geometry may hide in the rest
-FIRM_LEAD = 0.1  # of the support, over the next pose
 
 
 def has_prior(alignment: Alignment, _: Matcher) -> bool:
@@ -33,6 +31,14 @@ def has_prior(alignment: Alignment, _: Matcher) -> bool:
 def quick_matcher(_: Alignment, matcher: Matcher) -> bool:
     """Whether the matcher is one of keypoints that gains from smaller views."""
     return not (matcher.invariant or matcher.view_selector)
+
+
+def slow_matcher(_: Alignment, matcher: Matcher) -> bool:
+    return matcher.view_selector is not None
+
+
+def rematched(alignment: Alignment, _: Matcher) -> bool:
+    return bool(alignment.rematched)
 
 
 def lost(alignment: Alignment, matcher: Matcher) -> bool:
@@ -69,18 +75,8 @@ def overlap_unlikely(alignment: Alignment, _: Matcher) -> bool:
     return alignment.verdict.related < PROBABLE
 
 
-def sparse(alignment: Alignment, _: Matcher) -> bool:
-    """Whether more points could still change the answer."""
-    verdict = alignment.verdict
-    return verdict.evidence.aligned_cells < AMPLE_CELLS or verdict.confidence < NEARLY_SURE
-
-
 def noisy(alignment: Alignment, _: Matcher) -> bool:
     return alignment.context.noise_sigma >= NOISY_SIGMA
-
-
-def clean(alignment: Alignment, matcher: Matcher) -> bool:
-    return not noisy(alignment, matcher)
 
 
 def replaces(rival: Alignment, current: Alignment) -> bool:
@@ -106,33 +102,36 @@ class Step:
 
 @dataclass(frozen=True)
 class Stop:
-    """The search ends once aligned inliers fill `cells`, the model's `standard_error` is below
-    this share of what would make it wrong, and the verdict has more than `confidence`."""
+    """One way to be good enough: aligned inliers fill `cells`, the model's `standard_error` is
+    below this share of what would make it wrong, it has this `lead` over any rival, the verdict
+    has more than `confidence`, and all conditions in `when` hold."""
 
     cells: int
     standard_error: float
+    lead: float = 0.1
     confidence: float = NEARLY_SURE
+    when: tuple[Condition, ...] = ()
 
-    def reached(self, alignment: Alignment) -> bool:
-        """Whether the alignment is good enough."""
+    def reached(self, alignment: Alignment, matcher: Matcher) -> bool:
+        """Whether the search can end with this alignment, after a step with this matcher."""
         evidence = alignment.verdict.evidence
         return (
             evidence.aligned_cells >= self.cells
             and evidence.standard_error < self.standard_error
             and evidence.share > FIRM_SHARE
-            and evidence.lead > FIRM_LEAD
+            and evidence.lead > self.lead
             and alignment.verdict.confidence > self.confidence
             and alignment.accepted
+            and all(holds(alignment, matcher) for holds in self.when)
         )
 
 
 @dataclass(frozen=True)
 class Preset:
-    """`steps`, cheapest first. `stop_if_slow` will do after a matcher that has a view selector."""
+    """`steps`, cheapest first, until any of the `stops` is reached."""
 
     steps: tuple[Step, ...]
-    stop: Stop
-    stop_if_slow: Stop | None = None
+    stops: tuple[Stop, ...]
 
 
 _PRIOR = Step("predicted_overlap", attempts.predicted_overlap, (has_prior,))
@@ -144,8 +143,6 @@ _SCALE_GAPS = Step(
 )
 _UPSCALED = Step("overlap_upscaled", partial(attempts.rematch, zoom=1.5), (may_overlap,))
 _MIRRORED = Step("mirrored", attempts.mirrored, (may_be_mirrored,))
-_OTHER_SURFACE = Step("other_surface", attempts.other_surface)
-_GROWN = Step("grown", attempts.grown)
 _DEFAULT = (
     _PRIOR,
     _QUARTER_TURNS,
@@ -154,20 +151,19 @@ _DEFAULT = (
     Step("uncleaned", attempts.uncleaned, (few_align, cleaned)),
     _SCALE_GAPS,
     Step("reversed_contrast", attempts.reversed_contrast, (few_align,)),
+    Step("slanted", attempts.slanted, (lost, overlap_doubtful)),
     Step(
         "wide_scale_gaps",
         partial(attempts.scale_gaps, larger=1.8, smaller=(0.45, 0.25), limit=4096),
         (lost, overlap_doubtful),
     ),
-    _OTHER_SURFACE,
-    _GROWN,
-    _OTHER_SURFACE,
+    Step("other_surface", attempts.other_surface, (may_overlap,)),
     _MIRRORED,
     # On clean pairs, spot's smooth guesses turn more refusals into wrong answers than right ones.
     Step("spot", attempts.quarter_turns, (noisy, may_overlap, overlap_unlikely), "spot"),
     Step("spot_rematch", attempts.rematch, (noisy, may_overlap), "spot"),
-    _REMATCH,
-    _GROWN,
+    Step("rematch", attempts.rematch, (may_overlap,)),
+    Step("grown", attempts.grown, (may_overlap,)),
 )
 _TILTS = tuple(
     Step("tilted", partial(attempts.tilted, tilt=tilt, directions=count, zoom=zoom), (lost,))
@@ -176,13 +172,21 @@ _TILTS = tuple(
 )
 _LOW = Step("low_resolution", attempts.low_resolution, (quick_matcher,))
 
+_PRECISE = Stop(100, 0.02)
+# Matches everywhere, as between video frames: what error is left comes from the short baseline.
+_COVERED = Stop(250, 0.1, lead=0, confidence=0)
+# Views that suit the overlap have been matched and no rival is near, so others would add little.
+_UNRIVALLED = Stop(30, 0.2, lead=0.3, when=(rematched,))
+
 PRESETS = {
     "fast": Preset(
         (_PRIOR, _LOW, _QUARTER_TURNS, _REMATCH, _ROTATED, _MIRRORED, _SCALE_GAPS),
-        Stop(18, 0.3, 0.7),
+        (Stop(18, 0.3, confidence=0.7),),
     ),
-    "default": Preset(_DEFAULT, Stop(100, 0.012), stop_if_slow=Stop(60, 0.035)),
-    "best": Preset((*_DEFAULT, *_TILTS, _REMATCH, _UPSCALED), Stop(200, 0.005)),
+    "default": Preset(
+        _DEFAULT, (_PRECISE, _COVERED, _UNRIVALLED, Stop(60, 0.035, when=(slow_matcher,)))
+    ),
+    "best": Preset((*_DEFAULT, *_TILTS, _REMATCH, _UPSCALED), (Stop(200, 0.005),)),
 }
 # For screening the pairs of a collection, of which most are easy or hopeless.
-SCREEN = Preset((Step("quick_rotations", attempts.quick_rotations),), Stop(30, 0.15))
+SCREEN = Preset((Step("quick_rotations", attempts.quick_rotations),), (Stop(30, 0.15),))

@@ -28,5 +28,5 @@ def search(
             if found.context is best.context or policy.replaces(found, best):
                 best = found
             yield replace(best, step=step.name)
-        if ((matcher.view_selector and preset.stop_if_slow) or preset.stop).reached(best):
+        if any(stop.reached(best, matcher) for stop in preset.stops):
             return

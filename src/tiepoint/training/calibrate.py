@@ -70,6 +70,8 @@ def is_right(alignment: Alignment, trial: Trial) -> bool:
             direction_error(model.t, trial.pose[1]),
         )
         return max(turn, direction * alignment.geometry.direction_known) < WRONG_DEGREES
+    if model.name == "rotation" and trial.pose:
+        return rotation_error(model.core, trial.pose[0]) < WRONG_DEGREES
     if isinstance(model, Planar):
         errors = np.hypot(*(transform(model.matrix, ties[:, :2]) - ties[:, 2:]).T)
     else:

@@ -14,12 +14,12 @@ from typing import Any
 import h5py
 import numpy as np
 import pycolmap
-from filelock import FileLock, Timeout
 
 from tiepoint.collection.export import CSV_COLUMNS
 from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.digests import digest, file_digest
 from tiepoint.core.errors import InputError
+from tiepoint.core.locks import locked
 from tiepoint.io.colmap import read_model
 
 MANIFEST, FORMAT_VERSION = ".tiepoint.json", 1
@@ -199,21 +199,14 @@ def _digest(path: Path) -> str:
 
 @contextmanager
 def claimed(out: Path, names: Sequence[str]) -> Iterator[Folder]:
-    """The output folder, for this run alone, which will write the files `names`.
-
-    The system frees the lock however the run ends.
-    """
-    make_folder(out / "store")
-    try:
-        with FileLock(out / "store" / "lock", blocking=False):
-            for leftover in out.glob(".partial-*"):
-                real = leftover.is_dir() and not leftover.is_symlink()
-                shutil.rmtree(leftover) if real else leftover.unlink()
-            with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
-                folder = Folder(out, Path(scratch))
-                folder.check(names)
-                yield folder
-    except Timeout as error:
-        raise InputError(f"another run is using {out}") from error
-    except OSError as error:
-        raise InputError(f"cannot write in {out}: {error.strerror or error}") from error
+    """The output folder, for this run alone, which will write the files `names`."""
+    with locked(out):
+        for leftover in out.glob(".partial-*"):
+            if leftover.is_dir() and not leftover.is_symlink():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
+        with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
+            folder = Folder(out, Path(scratch))
+            folder.check(names)
+            yield folder

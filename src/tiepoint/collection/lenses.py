@@ -13,6 +13,7 @@ from tiepoint.core.camera import Camera
 from tiepoint.core.errors import InputError
 from tiepoint.core.image import CameraLike
 from tiepoint.core.transforms import TO_CORNER, transform
+from tiepoint.io import calibrations
 from tiepoint.io.cameras import read_camera
 from tiepoint.io.exif import stored_size, to_stored
 from tiepoint.io.images import read_image
@@ -49,6 +50,7 @@ def calibrated(
     for kind, _ in Counter(kinds).most_common(4):
         try:
             camera = read_camera(source, read_image(photos[kinds.index(kind)].path))
+            calibrations.to_colmap(camera)
             break
         except InputError as error:
             faults.append(error)
@@ -72,8 +74,6 @@ def _turned(camera: Camera, change: np.ndarray) -> Camera:
     [[cx, cy]] = transform(change, np.array([[camera.cx, camera.cy]]))
     if camera.model == "opencv":  # its tangential terms turn as the vector (p2, p1)
         lens[3], lens[2] = linear @ [lens[3], lens[2]]
-    if any(lens[8:]) and camera.model == "opencv":
-        raise InputError("camera: COLMAP has no lens with OpenCV's thin prism or tilt terms")
     if "prism" in camera.model and not np.array_equal(linear, np.eye(2)):
         raise InputError("camera: a thin prism lens needs photos that are stored upright")
     return replace(camera, fx=fx, fy=fy, cx=cx, cy=cy, distortion=tuple(lens), size=None)
@@ -86,19 +86,8 @@ def colmap_camera(facts: dict[str, Any], given: Camera | None = None) -> pycolma
         focal = facts["focal"] or USUAL_FOCAL * max(width, height)
         model, params = "SIMPLE_RADIAL", [focal, width / 2, height / 2, 0]
     else:
-        camera = _turned(given, to_colmap(facts))
-        params, lens = [camera.fx, camera.fy, camera.cx, camera.cy], list(camera.distortion)
-        if camera.model == "fisheye":
-            model, params = "OPENCV_FISHEYE", params + lens
-        elif camera.model not in ("pinhole", "radial", "opencv"):
-            model, params = camera.model.upper(), params + lens
-        elif not any(lens):
-            model = "PINHOLE"
-        elif camera.model == "radial" and camera.fx == camera.fy:
-            model, params = ("SIMPLE_RADIAL", "RADIAL")[len(lens) - 1], params[1:] + lens
-        else:
-            model, count = ("FULL_OPENCV", 8) if any(lens[4:]) else ("OPENCV", 4)
-            params += (lens + [0] * 8)[:count]
+        stored = _turned(given, to_stored(facts["size"], facts["orientation"]))
+        model, params = calibrations.to_colmap(stored)
     known = bool(given or facts["focal"])
     return pycolmap.Camera(
         model=model, width=width, height=height, params=params, has_prior_focal_length=known

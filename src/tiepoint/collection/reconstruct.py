@@ -295,6 +295,9 @@ def _attempts(
     def at_once(_: Callable[[], None]) -> list[pycolmap.Reconstruction]:
         options = pycolmap.GlobalPipelineOptions(random_seed=seed, num_threads=thread_count())
         options.mapper.min_tri_angle_deg = _least_parallax(starts)
+        # It need only come close, since the last adjustment is ours.
+        options.mapper.ba_num_iterations, options.mapper.keep_max_num_tracks = 1, 60 * possible
+        options.mapper.bundle_adjustment.ceres.solver_options.max_num_iterations = 10
         options.mapper.skip_retriangulation = True
         options.mapper.bundle_adjustment.refine_focal_length = not fixed
         options.mapper.bundle_adjustment.refine_extra_params = not fixed

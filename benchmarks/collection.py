@@ -110,7 +110,8 @@ for folder in arguments.sets:
                     errors = list(
                         pose_errors(model, map(json.loads, truth.read_text().splitlines()))
                     )
-                    line += f", pose error: median {np.median(errors):.2f}°, mean {np.mean(errors):.2f}°"
+                    line += f", pose error: median {np.median(errors):.2f}°"
+                    line += f", mean {np.mean(errors):.2f}°"
                 if known := fixes(out / "database.db"):
                     line += f", GPS residual {gps_residual(model, known):.2f} m"
             print(line, flush=True)

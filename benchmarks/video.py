@@ -76,7 +76,7 @@ for given in sys.argv[1:]:
             pycolmap.estimate_sim3d(rows[:, 1:4], true) * rows[:, 1:4] - true, axis=1
         )
         print(
-            f"{len(truth)} frames: database {seconds:.1f} s, {peak:.0f} MB; model {mapping:.1f} s more,"
-            f" {len(rows)} of {found['images']} keyframes, off by {np.sqrt(np.mean(misses**2)):.2f} (RMS)"
-            f" and at most {misses.max():.2f}"
+            f"{len(truth)} frames: database {seconds:.1f} s, {peak:.0f} MB;"
+            f" model {mapping:.1f} s more, {len(rows)} of {found['images']} keyframes,"
+            f" off by {np.sqrt(np.mean(misses**2)):.2f} (RMS) and at most {misses.max():.2f}"
         )

@@ -14,7 +14,7 @@ from tiepoint.collection.tasks import Job, describe_photo, match_pairs
 from tiepoint.collection.tracks import Link, view_unit
 from tiepoint.collection.workers import Workers
 from tiepoint.core.features import Matches
-from tiepoint.core.transforms import inverses
+from tiepoint.core.transforms import inverses, scales
 
 MIN_TIE_POINTS = 15  # what COLMAP's mapper needs of a pair
 BLOCK = 6  # a task holds the pairs between two runs of this many images, which it reads once
@@ -89,10 +89,13 @@ class Graph:
         table = record["table"].astype(float)
         points0, points1, affines = table[:, :2], table[:, 2:4], table[:, 4:8].reshape(-1, 2, 2)
         F, H = (None if record[name] is None else np.array(record[name]) for name in "FH")
+        sigmas = table[:, 8]
         if source != i:
+            sigmas = sigmas / scales(affines)
             i, j, points0, points1, affines = j, i, points1, points0, inverses(affines)
             F, H = None if F is None else F.T, None if H is None else np.linalg.inv(H)
-        anchors = Matches(points0, points1, table[:, 9], affines, 0 * affines, table[:, 9])
+        covariances = sigmas[:, None, None] ** 2 * np.eye(2)
+        anchors = Matches(points0, points1, table[:, 9], affines, covariances, table[:, 9])
         cameras = self.photos[i].camera, self.photos[j].camera
         return Link(anchors, F, H, cameras, view_unit(self.facts[j]["size"]))
 

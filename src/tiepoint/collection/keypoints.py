@@ -10,7 +10,7 @@ import numpy as np
 
 from tiepoint.collection.graph import Graph, Progress
 from tiepoint.collection.tasks import recent
-from tiepoint.collection.tracks import Keypoints, grow
+from tiepoint.collection.tracks import NEEDED, Keypoints, grow
 from tiepoint.core.digests import digest
 
 PARTNERS = 5  # the earlier images whose keypoints an image receives
@@ -61,23 +61,38 @@ def grow_tracks(
         with job.store.read("keypoint", keys[image]) as stored:
             return Keypoints(stored["points"], stored["tracks"], stored["scores"])
 
+    turns = {image: turn for turn, image in enumerate(order)}
+    sources = [
+        [(other, pair) for other, pair in own if turns[other] < turns[image]][:PARTNERS]
+        for image, own in enumerate(partners)
+    ]
     work = []
     for turn, image in enumerate(order):
         if image not in keys:
-            sources = [(other, pair) for other, pair in partners[image] if other in keys][:PARTNERS]
-            origins = [(keys[other], graph.key(pair)) for other, pair in sources]
-            keys[image] = digest(job.photo_key(photos[image]), turn, limit, origins)
+            # Corners alone could miss the few places that a weak pair shares.
+            weak = [
+                pair
+                for other, pair in partners[image]
+                if (image, pair) in sources[other] and graph.counts[pair] < 2 * NEEDED
+            ]
+            origins = [(keys[other], graph.key(pair)) for other, pair in sources[image]]
+            own = job.photo_key(photos[image]), turn, limit
+            keys[image] = digest(own, origins, list(map(graph.key, weak)))
             if not job.store.has("keypoint", keys[image]):
-                work.append((turn, image, sources))
+                work.append((turn, image, weak))
 
     with ThreadPoolExecutor(1) as reader:  # reads the next image while this one grows
         loads = (reader.submit(recent.get, job, photos[image]) for _, image, _ in work)
         coming = next(loads, None)
-        for done, (turn, image, sources) in enumerate(work, 1):
+        for done, (turn, image, weak) in enumerate(work, 1):
             assert coming is not None
             target, coming = coming.result(), next(loads, None)
-            given = ((recent.get(job, photos[i]), of(i), graph.link(n, i)) for i, n in sources)
-            job.store.write("keypoint", keys[image], asdict(grow(target, turn, given, limit)))
+            given = (
+                (recent.get(job, photos[i]), of(i), graph.link(n, i)) for i, n in sources[image]
+            )
+            places = [np.zeros((0, 2)), *(graph.link(n, image).anchors.points0 for n in weak)]
+            grown = grow(target, turn, given, np.concatenate(places), limit)
+            job.store.write("keypoint", keys[image], asdict(grown))
             report("growing tracks", done, len(work))
     return Tracks(graph, order, keys, of)
 

@@ -12,7 +12,14 @@ import pycolmap
 from tiepoint.collection.pairs import natural
 from tiepoint.core.transforms import transform
 
-_NERFSTUDIO_HAS = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "OPENCV_FISHEYE")
+_NERFSTUDIO_HAS = (
+    "SIMPLE_PINHOLE",
+    "PINHOLE",
+    "SIMPLE_RADIAL",
+    "RADIAL",
+    "OPENCV",
+    "OPENCV_FISHEYE",
+)
 
 
 def write_model(folder: Path, model: pycolmap.Reconstruction) -> None:

@@ -2,12 +2,13 @@
 
 Images take turns. Each first receives the keypoints of its earlier partners, whose patches are
 aligned into it from where the pair's tie points predict, and then starts new tracks at its corners
-that are still free. So an image's keypoints depend on earlier images only, and stay as they are
-when photos are added.
+that are still free. Nothing flows back, so an image's keypoints can stay as they are when photos
+are added.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -29,6 +30,7 @@ MIN_CORRELATION = 0.85
 MAX_SIGMA = 0.25  # px of a standard view
 REACH = 40.0  # px of a standard view: how far from a tie point its affine map is a fair guess
 EPIPOLAR, TRANSFER = 0.6, 4.0  # px of a standard view: how far from F, or H, a match may lie
+NEEDED = 100  # tie points of a pair
 ROUNDS = 3  # in each, the matches found so far guide those that failed
 TRIES = 3  # partners from which one track is sought
 CHUNK = 1000  # patches that a thread aligns at a time
@@ -63,18 +65,36 @@ class Link:
     cameras: tuple[Camera | None, Camera | None]
     unit: float
 
-    def fits(self, points0: np.ndarray, points1: np.ndarray) -> np.ndarray:
-        """(N,): which of the matches (N, 2) the pair's geometry allows."""
+    def misses(self, points0: np.ndarray, points1: np.ndarray) -> np.ndarray:
+        """(N,): how far the matches (N, 2) are from the pair's geometry, in px."""
         points0, points1 = (
             camera.undistort(points.astype(float)) if camera else points
             for camera, points in zip(self.cameras, (points0, points1), strict=True)
         )
         if self.F is None:
             assert self.H is not None
-            return np.hypot(*(transform(self.H, points0) - points1).T) < TRANSFER * self.unit
+            return np.hypot(*(transform(self.H, points0) - points1).T)
         lines = homogeneous(points0) @ self.F.T
         misses = np.abs(np.einsum("ij,ij->i", lines, homogeneous(points1)))
-        return misses <= EPIPOLAR * self.unit * np.hypot(lines[:, 0], lines[:, 1])
+        return misses / (np.hypot(lines[:, 0], lines[:, 1]) + 1e-300)
+
+    @cached_property
+    def tolerance(self) -> float:
+        """The px that a match may miss by."""
+        own = 1.5 * _needed(self.misses(self.anchors.points0, self.anchors.points1))
+        return max((TRANSFER if self.F is None else EPIPOLAR) * self.unit, own)
+
+    def fits(self, points0: np.ndarray, points1: np.ndarray) -> np.ndarray:
+        """(N,): which of the matches (N, 2) the pair's geometry allows."""
+        return self.misses(points0, points1) < self.tolerance
+
+
+def _needed(faults: np.ndarray) -> float:
+    """The worst of these (N,) measures among the tie points that a pair cannot do without.
+
+    No limit is stricter than this, so that a pair of poor matches still joins its images.
+    """
+    return float(np.sort(faults)[min(NEEDED, len(faults) * 19 // 20)])
 
 
 def view_unit(size: tuple[int, int]) -> float:
@@ -86,11 +106,13 @@ def grow(
     image: Prepared,
     turn: int,
     partners: Iterable[tuple[Prepared, Keypoints, Link]],
+    wanted_later: np.ndarray,
     limit: int | None,
 ) -> Keypoints:
     """Up to `limit` keypoints of the image whose `turn` it is; by default, as suits its size.
 
     `partners` are earlier images, best first, each with its keypoints and its link to this one.
+    `wanted_later` (N, 2) are places that later images are known to match. They precede corners.
     """
     limit = limit or int(np.clip(np.prod(image.size) / AREA_PER_POINT, *USUAL_POINTS))
     spacing = max(PACKING * np.sqrt(np.prod(image.size) / limit), MIN_SPACING)
@@ -118,8 +140,12 @@ def grow(
             np.concatenate([found.tracks, theirs.tracks[wanted[rows[order]]]]),
             np.concatenate([found.scores, matches.correlations[order]]),
         )
-    fresh = _corners(image, spacing)
-    fresh = fresh[_apart(fresh, found.points, spacing)][: limit - len(found.tracks)]
+    fresh, corners = (
+        wanted_later[_apart(wanted_later, found.points, spacing / 2)],
+        _corners(image, spacing),
+    )
+    corners = corners[_apart(corners, np.concatenate([found.points, fresh]), spacing)]
+    fresh = np.concatenate([fresh, corners])[: limit - len(found.tracks)]
     tracks = np.concatenate([found.tracks, (turn << TRACK_BITS) + np.arange(len(fresh))])
     order = np.argsort(tracks)
     return Keypoints(
@@ -144,6 +170,8 @@ def _follow(
     points, anchors = points.astype(float), link.anchors
     unit, noise = view_unit(source.size), max(source.noise_sigma, target.noise_sigma)
     levels = source.levels, target.levels
+    least = min(max(MIN_CORRELATION - 2 * noise, 0.65), -_needed(-anchors.correlations))
+    loosest = max(MAX_SIGMA * link.unit * (1 + 30 * noise), _needed(anchors.sigmas))
     rows, parts = [np.zeros(0, np.int64)], [Matches.empty()]
     waiting, last = np.arange(len(points)), np.full(points.shape, np.inf)
     for _ in range(ROUNDS):
@@ -155,7 +183,7 @@ def _follow(
         near[near] = nearest(guessed[near], taken, clearance)[1] >= clearance
         tried, guides = waiting[near], guides[near]
         last[tried] = guessed[near]
-        sigmas = (1 + distances[near] / 20) * scales(guides.affines)
+        sigmas = np.maximum((1 + distances[near] / 20) * scales(guides.affines), 2 * guides.sigmas)
         guesses = replace(
             guides,
             points0=points[tried],
@@ -166,8 +194,8 @@ def _follow(
         aligned = Matches.join(
             [parts[0], *parallel_map(lambda chunk: refine(chunk, *levels, noise), chunks)]
         )
-        good = aligned.correlations > max(MIN_CORRELATION - 2 * noise, 0.65)
-        good &= aligned.sigmas < MAX_SIGMA * link.unit * (1 + 30 * noise)
+        good = aligned.correlations > least
+        good &= aligned.sigmas < loosest
         good &= link.fits(aligned.points0, aligned.points1) & target.shows(aligned.points1)
         rows.append(tried[good])
         parts.append(aligned[good])

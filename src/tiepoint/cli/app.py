@@ -1,5 +1,7 @@
 """The `tiepoint` command. Exit status: 0 for a match, 1 for no match, 2 for an error."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -78,6 +80,7 @@ def main() -> None:
     """Run the command, keeping exit status 1 for "no match" alone."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
+    atexit.register(gc.freeze)  # sweeping Numba's objects at exit would take a third of a short run
     before = signal.signal(signal.SIGTERM, _terminate)
     try:
         _run()

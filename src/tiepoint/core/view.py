@@ -1,6 +1,6 @@
 """Views: resampled copies of an image that remember the way back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -105,6 +105,14 @@ def render(pyramid: tuple[View, ...], linear: np.ndarray, region: np.ndarray) ->
     known = np.full_like(source, 255) if level.valid is None else level.valid[window]
     valid = warp(known, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT)
     return View(pixels, None if valid.all() else valid, to_image)
+
+
+def shrunk(view: View, max_area: float) -> View:
+    """The view, reduced to about `max_area` px² if it is larger."""
+    if (shrink := np.sqrt(max_area / view.pixels.size)) >= 1:
+        return view
+    smaller = render(build_pyramid(view.pixels, view.valid), shrink * np.eye(2), corners(view.size))
+    return replace(smaller, to_image=view.to_image @ smaller.to_image)
 
 
 def _antialias(pixels: np.ndarray, steps: np.ndarray) -> np.ndarray:

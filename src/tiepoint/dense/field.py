@@ -9,24 +9,17 @@ import numpy as np
 from tiepoint.core.errors import InputError
 from tiepoint.core.features import Matches
 from tiepoint.core.threads import parallel_map, plain_blas, thread_count
-from tiepoint.core.transforms import scales
 from tiepoint.dense import certainty
-from tiepoint.dense.fit import fit_guide
 from tiepoint.dense.guide import Guide, Window
 from tiepoint.dense.pair import Pair, Picture
-from tiepoint.dense.polish import doubled, filled, polish
+from tiepoint.dense.polish import Polished, doubled, filled, polish
+from tiepoint.dense.scout import scout
 from tiepoint.dense.sweep import sweep
 from tiepoint.geometry.estimate import Geometry, Problem
-from tiepoint.geometry.models import Planar
-from tiepoint.geometry.refine import refine
 
 MAX_PIXELS, MAX_SIDE = 120_000_000, 32_000
 MAX_CELLS = 140_000_000  # pixels times labels of a sweep, at 3 bytes each
 MAX_SWEPT = 2_000_000  # pixels
-SCOUT_PIXELS = 40_000
-SCOUT_REACH = 0.12  # of the longer side, beyond the tie points' parallax
-MAX_TIES = 3000
-GROWN_TIES = 1200
 TILE, OVERLAP = 768, 24
 
 
@@ -52,6 +45,7 @@ def check_size(size: tuple[int, int]) -> None:
         )
 
 
+@plain_blas()
 def dense_field(
     first: Picture,
     second: Picture,
@@ -70,79 +64,42 @@ def dense_field(
     check_size(problem.size1)
     progress(0)
     pair = Pair.of(first, second, matches[inliers])
-    with plain_blas():
-        guide = _guide(pair, matches, inliers, geometry, problem)
-    low, high = _parallax(pair, guide)
+    scouted = scout(pair, matches, inliers, geometry, problem)
+    guide, (low, high) = scouted.guide, scouted.parallax
 
-    def too_large(level: int) -> bool:
-        pixels = first.pyramid[level].pixels.size
-        return pixels > MAX_SWEPT or pixels * ((high - low) / 2**level + 8) > MAX_CELLS
+    def affordable(window: Window) -> bool:
+        pixels, labels = np.prod(window.shape), (high - low) / 2**window.level + 8
+        return bool(pixels <= MAX_SWEPT and pixels * labels <= MAX_CELLS)
 
-    start = _first_level(pair, too_large)
-    swept = sweep(pair, guide, start, low, high)
-    evidence = certainty.logits(certainty.sweep_signs(swept), certainty.SWEEP_WEIGHTS)
-    state = np.concatenate([filled(pair, start, swept), [swept.mutual, evidence]], dtype=np.float32)
-    return _descend(pair, guide, start, state, progress)
+    start = pair.finest_level(affordable)
+    return _descend(pair, guide, start, first_state(pair, guide, start, low, high), progress)
 
 
-def _first_level(pair: Pair, too_large: Callable[[int], bool]) -> int:
-    last = len(pair.first.pyramid) - 1
-    return next((k for k in range(pair.finest, last) if not too_large(k)), last)
+def first_state(pair: Pair, guide: Guide, level: int, low: float, high: float) -> np.ndarray:
+    """(4, H, W) from a `sweep`: s, t, whether it was mutual, and the logit that it was right."""
+    swept = sweep(pair, guide, level, low, high)
+    evidence = certainty.sweep_logits(swept, pair.noise(level))
+    return np.concatenate([filled(pair, level, swept), [swept.mutual, evidence]], dtype=np.float32)
 
 
-def _guide(
-    pair: Pair, matches: Matches, inliers: np.ndarray, geometry: Geometry, problem: Problem
-) -> Guide:
-    model, cameras = geometry.fit.model, (problem.camera0, problem.camera1)
-    plane = model if isinstance(model, Planar) else geometry.plane
-    F, H = None if model is plane else model.matrix, None if plane is None else plane.matrix
-    rows = np.flatnonzero(inliers | (matches.correlations > 0))
-    rows = rows[:: 1 + len(rows) // MAX_TIES]
-    ties, trusted = matches[rows], inliers[rows]
-    guide = fit_guide(ties, trusted, problem.size0, F, H, cameras)
-    # Only tie points hold bent curves in place, so they are wanted everywhere.
-    for _ in range(0 if guide.rigid else 2):
-        grown = _grown(pair, guide)
-        trusting = np.pad(trusted, (0, len(grown)), constant_values=True)
-        guide = fit_guide(Matches.join([ties, grown]), trusting, problem.size0, None, H, cameras)
-    return guide
+def _within(state: np.ndarray, window: Window, coarser: bool) -> np.ndarray:
+    """The state of the window's level, or of the next `coarser` one, in the window."""
+    (x, y), (rows, columns) = window.corner, window.shape
+    if not coarser:
+        return state[:, y : y + rows, x : x + columns].copy()
+    state = np.stack([doubled(values, window, k == 0) for k, values in enumerate(state)])
+    state[:2] *= 2
+    return state
 
 
-def _scout(pair: Pair, guide: Guide) -> tuple[Window, np.ndarray, np.ndarray]:
-    """A quick, wide sweep: its window, the offsets, and which pixels are well inside a surface."""
-    level = _first_level(pair, lambda k: pair.first.pyramid[k].pixels.size > SCOUT_PIXELS)
-    reach = SCOUT_REACH * max(pair.first.pyramid[0].size)
-    swept = sweep(pair, guide, level, guide.parallax[0] - reach, guide.parallax[1] + reach)
-    sure = certainty.logits(certainty.sweep_signs(swept), certainty.SWEEP_WEIGHTS) > 1
-    return pair.whole(level), filled(pair, level, swept), sure
-
-
-def _parallax(pair: Pair, guide: Guide) -> tuple[float, float]:
-    """The range of s, in px. Tie points alone would miss whatever has no corners."""
-    window, offsets, sure = _scout(pair, guide)
-    found = np.percentile(offsets[0][sure], [0.05, 99.95]) * 2**window.level if sure.any() else []
-    low, high = min(*guide.parallax, *found), max(*guide.parallax, *found)
-    margin = 0.06 * (high - low) + 2**window.level
-    return low - margin, high + margin
-
-
-def _grown(pair: Pair, guide: Guide) -> Matches:
-    """Tie points on a grid, by aligning patches from where a quick sweep puts them."""
-    window, offsets, _ = _scout(pair, guide)
-    every = max(1, round(np.sqrt(offsets[0].size / GROWN_TIES)))
-    points0, points1 = (
-        points[every // 2 :: every, every // 2 :: every].reshape(-1, 2).astype(float)
-        for points in (window.pixels, guide.places(window, offsets))
-    )
-    affines = guide.affines(points0)
-    zooms, nothing = scales(affines), np.zeros(len(points0))
-    covariances = (0.5 * 2**window.level * zooms)[:, None, None] ** 2 * np.eye(2)
-    guesses = Matches(points0, points1, nothing, affines, covariances, nothing)
-    inside = pair.read(points1[None].astype(np.float32), window.level, chroma=False)[1][0]
-    guesses = guesses[inside & (np.abs(np.log(zooms / pair.zoom + 1e-9)) < 2)]
-    noise_sigma = max(pair.first.noise_sigma, pair.second.noise_sigma)
-    found = refine(guesses, pair.first.levels, pair.second.levels, noise_sigma)
-    return found[found.correlations > 0.75]
+def polished_in(
+    pair: Pair, guide: Guide, window: Window, state: np.ndarray, coarser: bool, rounds: int = 2
+) -> tuple[Polished, np.ndarray]:
+    """A window polished from the `state` of its level or the next `coarser`; and its new state."""
+    state = _within(state, window, coarser)
+    polished = polish(pair, guide, window, state[:2].copy(), state[2] > 0.5, rounds)
+    state[:2] = polished.offsets
+    return polished, state
 
 
 def _tiles(whole: Window) -> list[tuple[Window, tuple[slice, slice], tuple[slice, slice]]]:
@@ -183,15 +140,16 @@ def _descend(
             polished = polish(pair, guide, window, offsets, mutual > 0.5)
             offsets = polished.offsets
         if level == pair.finest:
-            zoom = pair.zoom * 2**level
-            signs = certainty.final_signs(logits, polished, start - level, zoom, guide.rigid)
-            logits = np.where(polished.valid, certainty.logits(signs, certainty.FINAL_WEIGHTS), -30)
+            zoom, noise = pair.zoom * 2**level, pair.noise(level)
+            logits = certainty.final_logits(
+                logits, polished, start - level, zoom, noise, guide.rigid
+            )
         if level:
             following[:, *part] = np.concatenate([offsets, [mutual, logits]])[:, *within]
         else:
             places = polished.places if level == pair.finest else guide.places(window, offsets)
             field.flow[part] = (places - window.pixels)[within]
-            field.certainty[part] = 0.5 + 0.5 * np.tanh(logits[within] / 2)
+            field.certainty[part] = certainty.chances(logits[within])
 
     for level in range(start, -1, -1):
         following = np.empty((4 if level else 0, *pair.whole(level).shape), np.float32)

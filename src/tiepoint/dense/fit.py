@@ -29,10 +29,12 @@ def fit_guide(
     F: np.ndarray | None = None,
     H: np.ndarray | None = None,
     cameras: tuple[Camera | None, Camera | None] = (None, None),
+    stiffness: float = STIFF,
 ) -> Guide:
     """The guide over an image 0 of (width, height), from `matches` that may hold outliers.
 
-    The fit starts from those that are `trusted` (N,). F and H relate undistorted pixels.
+    The fit starts from those that are `trusted` (N,). F and H relate undistorted pixels. With
+    less `stiffness`, the map follows the scene's surfaces along the curves.
     """
     step, origin = max(size) / NODES, -MARGIN * max(size)
     axes = [np.arange(origin, side - origin + step, step) for side in size]
@@ -58,7 +60,8 @@ def fit_guide(
     fitting = fitting if fitting.sum() >= 3 else trusted
 
     departures = seen - flat[ties]
-    there = flat + spline.fit(departures, fitting * _unless_far(departures, fitting), STIFF)
+    left = spline.residuals(departures, 1.0 * fitting, max(stiffness, 1))[0]
+    there = flat + spline.fit(departures, fitting * _unless_far(left, fitting), stiffness)
     if rigid:
         there -= _offsets(lines, there)[:, None] * lines[:, :2]
     for _ in range(1 if rigid else 2):  # bending turns the lines a little

@@ -11,6 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+_intrinsic: Any = intrinsic  # callers leave out the first argument, which its types do not say
+
 LANES = 32
 LABEL_LANES = 16
 
@@ -64,7 +66,7 @@ class _Vectors:
         return self.builder.zext(self.builder.call(function, [vector]), ir.IntType(64))
 
 
-@intrinsic
+@_intrinsic
 def capped_distance(_: Any, ours: Any, at: Any, theirs: Any, a: Any, b: Any, cap: Any) -> Any:
     """Σ min(|ours[at + k] − mean(theirs[a + k], theirs[b + k])|, cap) over LANES bytes."""
 
@@ -79,7 +81,7 @@ def capped_distance(_: Any, ours: Any, at: Any, theirs: Any, a: Any, b: Any, cap
     return types.int64(ours, at, theirs, a, b, cap), build
 
 
-@intrinsic
+@_intrinsic
 def path_step(
     _: Any, paths: Any, a: Any, b: Any, to: Any, costs: Any, totals: Any, at: Any, count: Any,
     step: Any, jump_a: Any, jump_b: Any,

@@ -1,5 +1,6 @@
 """Two images as dense matching reads them: at like scales, and in like tones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,6 +38,7 @@ class Picture:
     def tones(self, level: int, part: tuple[slice, slice] = np.s_[:, :]) -> np.ndarray:
         """(H, W, 3) float32: brightness and chroma of a `part` of a level, in grey levels."""
         grey = self.pyramid[level].pixels[part]
+        tones: np.ndarray
         if self.colours is None:
             tones = np.zeros((*grey.shape, 3), np.float32)
         else:
@@ -48,7 +50,8 @@ class Picture:
         """The tones, or only brightness, at (H, W, 2) full-size pixels; and which are valid."""
         view = self.pyramid[level]
         at = (places + np.float32(0.5)) / 2**level - np.float32(0.5) if level else places
-        valid = cv2.inRange(places, (-0.5, -0.5), tuple(s - 0.5 for s in self.pyramid[0].size))
+        last = tuple(side - 0.5 for side in self.pyramid[0].size)
+        valid: np.ndarray = cv2.inRange(places, (-0.5, -0.5), last)
         if view.valid is not None:
             valid &= cv2.remap(view.valid, at, None, cv2.INTER_NEAREST, None, cv2.BORDER_REPLICATE)
         # Only the part that is needed is turned into floats.
@@ -59,7 +62,7 @@ class Picture:
         (left, top), (right, bottom) = low.astype(int), high.astype(int) + 1
         part = np.s_[top:bottom, left:right]
         source = self.tones(level, part) if chroma else view.pixels[part].astype(np.float32)
-        at = cv2.subtract(at, (float(left), float(top), 0, 0))
+        at = cv2.subtract(at, np.array([left, top, 0, 0], float))
         return cv2.remap(source, at, None, cv2.INTER_CUBIC, None, cv2.BORDER_REPLICATE), valid > 0
 
 
@@ -99,6 +102,11 @@ class Pair:
     def whole(self, level: int) -> Window:
         """All of a level of `first`."""
         return Window(level, self.first.pyramid[level].pixels.shape)
+
+    def finest_level(self, allowed: Callable[[Window], bool | np.bool_]) -> int:
+        """The finest useful level that is `allowed` whole, or else the coarsest."""
+        last = len(self.first.pyramid) - 1
+        return next((k for k in range(self.finest, last) if allowed(self.whole(k))), last)
 
     def noise(self, level: int) -> float:
         """The grey levels of noise at a level of `first`, or 0 where it is too weak to matter."""

@@ -19,7 +19,8 @@ class Polished:
     """For each pixel of a window. offsets (2, H, W): s and t. places (H, W, 2): in image 1.
 
     The rest are (H, W). valid: whether that place is. information: how firmly the images hold s.
-    ours, theirs: the detail of both images, which agrees where the flow is right.
+    ours, theirs: the detail of both images, which agrees where the flow is right. start: s
+    before it was polished. tones (H, W, 3): of image 0. directions: x and y of the curves.
     """
 
     offsets: np.ndarray
@@ -28,6 +29,9 @@ class Polished:
     information: np.ndarray
     ours: np.ndarray
     theirs: np.ndarray
+    start: np.ndarray
+    tones: np.ndarray
+    directions: tuple[np.ndarray, np.ndarray]
 
 
 def filled(pair: Pair, level: int, swept: Swept) -> np.ndarray:
@@ -55,7 +59,12 @@ def blurred(values: np.ndarray, sigma: float) -> np.ndarray:
 
 
 def polish(
-    pair: Pair, guide: Guide, window: Window, offsets: np.ndarray, mutual: np.ndarray
+    pair: Pair,
+    guide: Guide,
+    window: Window,
+    offsets: np.ndarray,
+    mutual: np.ndarray,
+    rounds: int = ROUNDS,
 ) -> Polished:
     """Snap the jumps of s to the image's edges, then align the images by Gauss-Newton steps.
 
@@ -64,7 +73,7 @@ def polish(
     level, noise, (x, y) = window.level, pair.noise(window.level), window.corner
     tones = pair.first.tones(level, np.s_[y : y + window.shape[0], x : x + window.shape[1]])
     calm, trust = calmed(tones, noise), np.where(mutual, np.float32(1), np.float32(0.05))
-    s, t = offsets
+    start, t = s, _ = offsets
     unsure = (spread_of(s, 5) > 2) | ~mutual
     s = cv2.medianBlur(weighted_median(s, trust, calm, unsure, 3 if noise > 8 else 2), 3)
     reach = min(0.76 + 0.01 * noise, 0.93) / (1 + (steps(calm) / 40) ** 2)
@@ -78,13 +87,13 @@ def polish(
         return fine, np.sqrt(blurred(fine * fine, 8) + floor)
 
     ours, strength = detail(np.ascontiguousarray(tones[..., 0]))
-    for done in range(ROUNDS + 1):
+    for done in range(rounds + 1):
         offsets = np.stack([s, t]).clip(-MAX_OFFSET, MAX_OFFSET)
         places = guide.places(window, offsets)
         grey, valid = pair.read(places, level, chroma=False)
         theirs, their_strength = detail(grey)
         theirs *= strength / their_strength
-        if done == ROUNDS:
+        if done == rounds:
             break
         gap, both = ours - theirs, ours + theirs
         gx, gy = (cv2.Sobel(both, -1, k, 1 - k, ksize=1, scale=0.25) for k in (1, 0))
@@ -100,7 +109,7 @@ def polish(
         wanted = s + (pull * gap / weights).clip(-1.5, 1.5)
         planes, information = fit_planes(wanted, weights, links, np.float32(1))
         s = s + (planes - s).clip(-1, 1)
-    return Polished(offsets, places, valid, information, ours, theirs)
+    return Polished(offsets, places, valid, information, ours, theirs, start, tones, (ux, uy))
 
 
 def _across(

@@ -20,8 +20,8 @@ _AROUND = np.array(
     + [(3, 0), (-3, 0), (0, 3), (0, -3)]
 )
 CAP = 24  # the most that one entry of a descriptor counts, so that a cost is at most 96
-UNSEEN = 36  # the cost of a label that leads out of the other image
-STEP, JUMP, JUMP_AT_EDGE = 16, 128, 20  # penalties for the next label, and for any other
+UNSEEN = 46  # the cost of a label that leads out of the other image
+STEP, JUMP, JUMP_AT_EDGE = 12, 128, 20  # penalties for the next label, and for any other
 EDGE = 8.0  # grey levels between two pixels that halve the penalty for a jump
 WALL = 20_000  # a path's cost beyond the first and the last label
 MIN_PATCH_PX = 30  # smaller islands of agreement are chance
@@ -30,12 +30,14 @@ MIN_PATCH_PX = 30  # smaller islands of agreement are chance
 @dataclass(frozen=True, eq=False)
 class Swept:
     """For each pixel of a level, (H, W). parallax: s, in its pixels. mutual: whether the search
-    from image 1 leads back to it. lead: over the best other label. cost: of the match, 0 to 96."""
+    from image 1 leads back to it. lead: over the best other label. cost: of the match, 0 to 96.
+    dip: how much more the labels two steps away cost."""
 
     parallax: np.ndarray
     mutual: np.ndarray
     lead: np.ndarray
     cost: np.ndarray
+    dip: np.ndarray
 
 
 def sweep(pair: Pair, guide: Guide, level: int, low: float, high: float) -> Swept:
@@ -43,7 +45,7 @@ def sweep(pair: Pair, guide: Guide, level: int, low: float, high: float) -> Swep
     low, high, noise = low / 2**level, high / 2**level, pair.noise(level)
     count = int(np.ceil((high - low + 1) / LABEL_LANES)) * LABEL_LANES
     first = int(np.floor((low + high - count + 1) / 2))
-    own = pair.whole(level)
+    own, firmness = pair.whole(level), 1 + 0.1 * noise
     curves = guide.curves(own)
 
     # Image 1 is drawn in the frame of image 0, as far as the curves reach and it has pixels.
@@ -80,20 +82,20 @@ def sweep(pair: Pair, guide: Guide, level: int, low: float, high: float) -> Swep
             count,
             int(UNSEEN + 0.8 * noise),
         )
-        firmness, edges = 1 + 0.1 * noise, steps(calmed(images[side], noise))
+        edges = steps(calmed(images[side], noise))
         jumps = firmness * (JUMP_AT_EDGE + (JUMP - JUMP_AT_EDGE) / (1 + (edges / EDGE) ** 2))
-        found = _choose(aggregate(costs, jumps.astype(np.uint16), int(STEP * firmness)), costs)
+        found = _choose(aggregate(costs, jumps.astype(np.uint16), int(STEP + 1.9 * noise)), costs)
         found[0] += start
         return found
 
-    (s, lead, cost), (back, *_) = parallel_map(search, [0, 1])
+    (s, lead, cost, dip), (back, *_) = parallel_map(search, [0, 1])
     there = s[..., None] * (curves[..., :2] + s[..., None] * curves[..., 2:])
     there += Window(0, own.shape, tuple(-corner)).pixels
     back = np.where(valid, back, np.float32(1e6))
     back = cv2.remap(back, there, None, cv2.INTER_NEAREST, None, cv2.BORDER_CONSTANT, 1e6)
     labels = np.where((np.abs(s + back) < 1) & valids[0], (s - first + 1) * 4, 0).astype(np.int16)
     cv2.filterSpeckles(labels, 0, MIN_PATCH_PX, 4)
-    return Swept(s, labels > 0, lead / np.float32(1 + 0.1 * noise), cost)
+    return Swept(s, labels > 0, lead / firmness, cost, dip)
 
 
 def describe(tones: np.ndarray, noise: float, gains: np.ndarray) -> np.ndarray:
@@ -102,7 +104,8 @@ def describe(tones: np.ndarray, noise: float, gains: np.ndarray) -> np.ndarray:
     Under `noise` grey levels, the census is wider, softer, and taken of a smoother image.
     """
     around = np.rint(_AROUND * min(1 + 0.1 * noise, 3)).astype(int)
-    grey, plain = np.ascontiguousarray(tones[..., 0]), np.zeros((*tones.shape[:2], 4), np.uint8)
+    grey = np.ascontiguousarray(tones[..., 0])
+    plain: np.ndarray = np.zeros((*tones.shape[:2], 4), np.uint8)
     if noise:
         grey = cv2.GaussianBlur(grey, (0, 0), min(0.3 + 0.03 * noise, 1.5))
         scaled = np.column_stack([np.diag(gains), [0, 128, 128]])[[0, 0, 1, 2]] / [
@@ -204,16 +207,16 @@ def aggregate(costs: np.ndarray, jumps: np.ndarray, step: int) -> np.ndarray:
 
 @kernel
 def _choose(totals: np.ndarray, costs: np.ndarray) -> np.ndarray:
-    """(3, H, W): the best label, to a fraction; its lead over any but its neighbours; its cost."""
+    """(4, H, W): the best label, to a fraction, and its lead, cost and dip as in `Swept`."""
     height, width, count = totals.shape
-    found = np.empty((3, height, width), np.float32)
+    found = np.empty((4, height, width), np.float32)
     for y in range(height):
         for x in range(width):
             row = totals[y, x]
             key = np.uint32(0xFFFFFFFF)
             for k in range(count):
                 key = min(key, np.uint32(np.uint32(row[k]) << 16 | k))
-            best = np.int32(key & 0xFFFF)
+            best = int(key & 0xFFFF)
             rival = np.uint16(0xFFFF)
             for k in range(count):
                 rival = min(rival, np.uint16(0xFFFF) if np.uint32(k - best + 1) < 3 else row[k])
@@ -221,4 +224,6 @@ def _choose(totals: np.ndarray, costs: np.ndarray) -> np.ndarray:
             below, above = row[max(best - 1, 0)] - at, row[min(best + 1, count - 1)] - at
             found[0, y, x] = best + (below - above) / (2 * max(below, above) + 1e-3)
             found[1, y, x], found[2, y, x] = rival - at, costs[y, x, best]
+            beside = min(costs[y, x, max(best - 2, 0)], costs[y, x, min(best + 2, count - 1)])
+            found[3, y, x] = np.float32(beside) - found[2, y, x]
     return found

@@ -13,8 +13,8 @@ import numpy as np
 
 from tiepoint.core.features import Matches
 from tiepoint.core.threads import parallel_map
-from tiepoint.core.transforms import corners, scales
-from tiepoint.core.view import View, build_pyramid, render
+from tiepoint.core.transforms import scales
+from tiepoint.core.view import View, shrunk
 from tiepoint.core.weights import Weights
 from tiepoint.features.grid import Grid, grid_of
 from tiepoint.features.network import MASK_MARGIN_PX, NETWORK_FILE, Maps, network_maps
@@ -66,11 +66,7 @@ class SpotMatcher:
     thread_safe = True
 
     def describe(self, view: View) -> tuple[View, Maps]:
-        if (shrink := np.sqrt(MAX_AREA / view.pixels.size)) < 1:
-            smaller = render(
-                build_pyramid(view.pixels, view.valid), shrink * np.eye(2), corners(view.size)
-            )
-            view = replace(smaller, to_image=view.to_image @ smaller.to_image)
+        view = shrunk(view, MAX_AREA)
         # Until it had a backbone of its own, it was stored with the sparse network that it used.
         name = BACKBONE_FILE if BACKBONE_FILE in self.weights.manifest else NETWORK_FILE
         return view, network_maps(view, self.weights, name)

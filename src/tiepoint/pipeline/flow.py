@@ -17,8 +17,8 @@ def flow_of(alignment: Alignment, progress: Callable[[float], None] | None = Non
     context = alignment.context
     with context.timed("dense"):
         return dense_field(
-            _picture(context.first),
-            _picture(context.second),
+            picture_of(context.first),
+            picture_of(context.second),
             alignment.matches,
             alignment.inliers,
             alignment.geometry,
@@ -38,7 +38,8 @@ def with_flow(
     return replace(result, depth_map=depth_map(field, result.depth, problem), lens0=problem.camera0)
 
 
-def _picture(image: Prepared) -> Picture:
+def picture_of(image: Prepared) -> Picture:
+    """A prepared image as dense matching reads it."""
     # Impulses and stripes have been removed from the grey pyramid alone.
     clean = image.image.pixels.ndim == 3 and image.noise.kind not in ("saltpepper", "stripes")
     colours = image.image.pixels if clean else None

@@ -1,0 +1,200 @@
+"""The two networks of dense matching, their training pairs and their loss.
+
+The mender learns from the real sweep and polish, run on small layered scenes.
+"""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tiepoint.core.atomic import atomic_path
+from tiepoint.core.features import Matches
+from tiepoint.core.image import Image
+from tiepoint.dense import learned
+from tiepoint.dense.field import first_state, polished_in
+from tiepoint.dense.guide import Guide, Window
+from tiepoint.dense.learned import CHOICES, FEATURES, LIMITS_PX, SOURCES
+from tiepoint.dense.pair import Pair
+from tiepoint.dense.sweep import CAP
+from tiepoint.pipeline.flow import picture_of
+from tiepoint.pipeline.prepare import prepare
+from tiepoint.training import sensors
+from tiepoint.training.export import Samples, to_onnx
+from tiepoint.training.layers import layered
+from tiepoint.training.pictures import Pictures
+
+SIDE = 160
+NOISY = 0.35  # the share of the pairs
+REACH = 20  # labels on either side, among which a descriptor must find the true one
+TEMPERATURE = 5.0  # the cost of a label that is e times less likely
+FEATURE_UNIT = 12.0  # in the descriptor's bytes
+ENTROPY = 0.015  # keeps the mender trying all its choices
+
+
+def _conv(inputs: int, outputs: int, size: int = 3, dilation: int = 1) -> nn.Sequential:
+    """With a ReLU. An even size halves the resolution."""
+    conv = nn.Conv2d(inputs, outputs, size, 2 - size % 2, dilation * (size - 1) // 2, dilation)
+    nn.init.kaiming_normal_(conv.weight, nonlinearity="linear")
+    return nn.Sequential(conv, nn.ReLU())
+
+
+class Hourglass(nn.Module):
+    """(B, inputs, H, W) to (B, 4 · outputs, H/2, W/2), in `unit`s, by way of strides 2, 4 and 8."""
+
+    def __init__(self, inputs: int, outputs: int, stem: int, unit: float = 1) -> None:
+        super().__init__()
+        self.stem, self.at2 = _conv(inputs, 48, stem), _conv(48, 32, 1)
+        self.at4 = nn.Sequential(_conv(32, 48, 4), _conv(48, 48))
+        self.to8 = _conv(48, 64, 2)
+        self.at8 = nn.ModuleList(_conv(64, 64, 3, dilation) for dilation in (1, 2, 4))
+        self.from8, self.mix4 = _conv(64, 48, 1), _conv(48, 32)
+        self.mix2 = _conv(32, 48)
+        self.head, self.unit = nn.Conv2d(96, 4 * outputs, 1), unit
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        stem = self.stem(inputs)
+        x2 = self.at2(stem)
+        x4 = self.at4(x2)
+        x8 = self.to8(x4)
+        for block in self.at8:
+            x8 = x8 + block(x8)
+        x4 = self.mix4(x4 + F.interpolate(self.from8(x8), scale_factor=2.0))
+        x2 = self.mix2(x2 + F.interpolate(x4, scale_factor=2.0))
+        found = self.head(torch.cat([stem, x2], 1))
+        return found if self.unit == 1 else self.unit * found
+
+
+class DenseNetworks(nn.Module):
+    """Untrained, the mender leaves the flow as it is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.describer = Hourglass(learned.BANDS, FEATURES, 4, FEATURE_UNIT)
+        self.mender = Hourglass(learned.SIGNS, CHOICES + 1 + len(LIMITS_PX), 2)
+        assert self.mender.head.bias is not None
+        nn.init.zeros_(self.mender.head.weight)
+        nn.init.zeros_(self.mender.head.bias)
+        nn.init.constant_(self.mender.head.bias[:4], 3)
+
+
+def _recorded(
+    images: tuple[np.ndarray, ...], noisy: bool, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Two clean RGB views as a camera, at times a grey or a noisy one, would record them."""
+    kind = str(rng.choice(["gaussian", "gaussian", "gaussian", "photon", "correlated", "speckle"]))
+    sigma = rng.uniform(0.02, 0.14) if noisy else np.exp(rng.uniform(-6, -4.2))
+    grey, relit, compressed = rng.random(3) < (0.2, 0.4, 0.4)
+    softness, recorded = rng.choice([0.3, 0.5, 0.7, rng.uniform(0.5, 1.8)]), []
+    for image in images:
+        image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) if grey else image
+        blur = softness * np.exp(rng.normal(0, 0.2))
+        channels = cv2.split(cv2.GaussianBlur(image * np.float32(1 / 255), (0, 0), blur))
+        if relit:
+            seed, tints = rng.integers(2**32), np.exp(rng.normal(0, 0.05, 3)).tolist()
+            lit = (sensors.expose(own, np.random.default_rng(seed)) for own in channels)
+            channels = [own * tint for own, tint in zip(lit, tints, strict=False)]
+        channels = [sensors.add_noise(own, kind, float(sigma), rng) for own in channels]
+        image = cv2.convertScaleAbs(cv2.merge(channels), alpha=255)
+        if compressed:
+            data = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, int(rng.uniform(65, 99))])
+            image = np.asarray(cv2.imdecode(data[1], cv2.IMREAD_UNCHANGED))
+        recorded.append(image)
+    return recorded
+
+
+def dense_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """One layered scene, swept and polished along straight curves in the `direction` (2,).
+
+    bands (2, BANDS, S, S) and signs (SIGNS, S, S): the networks' inputs. The rest are (S, S). s and
+    swept: the polished parallax, and the sweep's. truth: the true one. across: the error of t.
+    """
+    angle = rng.integers(4) * np.pi / 2 + rng.choice([0, rng.normal(0, 0.05), rng.uniform(-1, 1)])
+    u, n = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]], np.float32)
+    t = np.append(u * rng.uniform(0.03, 0.24), 0)
+    count, noisy = int(rng.integers(3, 15)), rng.random() < NOISY
+    faint = rng.uniform(0, 0.4 if noisy else 0.8)
+    scene = layered(pictures.photos, rng, t, (SIDE, SIDE), count, faint, wild=True)
+    u, n = (u, n) if rng.random() < 0.5 else (-u, -n)  # s may grow towards the camera, or away
+
+    grid, rigid = Window(0, (SIDE, SIDE)).pixels, rng.random() < 0.8
+    nodes = Window(0, (5, 5)).pixels * SIDE / 4
+    middle, drift = np.median(scene.flow @ u), rng.normal(0, 0.1 if rigid else 0.4)
+    places = nodes + middle * u + drift * n
+    truth, ends = scene.flow @ u - middle, np.tile([*u, 0, 0], (5, 5, 1))
+    low, high = np.percentile(truth[::4, ::4], [0.2, 99.8]) + rng.uniform(1, 10, 2) * [-1, 1]
+    guide = Guide(np.dstack([places, ends]).astype(np.float32), 0, SIDE / 4, (low, high), rigid)
+
+    points0, shifts = (v[8::12, 8::12].reshape(-1, 2).astype(float) for v in (grid, scene.flow))
+    eye, nothing = np.tile(np.eye(2), (len(points0), 1, 1)), np.zeros(len(points0))
+    ties = Matches(points0, points0 + shifts, nothing, eye, eye, nothing)
+    views = _recorded(scene.images, noisy, rng)
+    first, second = (picture_of(prepare(Image(view))) for view in views)
+    pair, start = Pair.of(first, second, ties), int(rng.choice(3, p=[0.8, 0.15, 0.05]))
+    state, rounds = first_state(pair, guide, start, low, high), int(rng.choice([1, 2]))
+    for level in range(start, -1, -1):
+        polished, state = polished_in(pair, guide, pair.whole(level), state, level < start, rounds)
+    noise, (s, across, mutual, logits) = pair.noise(0), state
+    theirs = pair.read(guide.places(pair.whole(0)), 0, chroma=True)[0]
+    return {
+        "bands": np.array([learned.bands(v, noise) for v in (polished.tones, theirs)], np.float16),
+        "signs": np.array(learned.signs(polished, mutual, logits, start, noise), np.float16),
+        "direction": u,
+        "s": s,
+        "swept": polished.start,
+        "truth": truth.astype(np.float32),
+        "across": (across + drift).astype(np.float32),
+        "visible": scene.visible,
+    }
+
+
+def _describer_loss(describer: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    """The cross-entropy of the true label under the sweep's costs, at every fifth column."""
+    found = F.pixel_shuffle(describer(batch["bands"].flatten(0, 1).float()).float(), 2)
+    ours, theirs = found.clamp(-128, 127).unflatten(0, (-1, 2)).unbind(1)
+    ours, truth, visible = (v[..., 2::5] for v in (ours, batch["truth"], batch["visible"]))
+    labels = torch.arange(-REACH, REACH, device=ours.device)
+    y, x = (torch.arange(SIDE, device=ours.device).float() for _ in "yx")
+    ux, uy = batch["direction"][:, :, None, None, None].unbind(1)
+    ends = x[2::5, None] + labels * ux, y[:, None, None] + labels * uy
+    at = (2 * torch.stack(torch.broadcast_tensors(*ends), 4) + 1) / SIDE - 1
+    seen = F.grid_sample(theirs, at.flatten(2, 3), align_corners=False).unflatten(3, at.shape[2:4])
+    costs = (ours[..., None] - seen).abs().clamp(max=CAP).sum(1) / 8
+    inside = at.abs().amax(4) < 1 - 1 / SIDE
+    tents = (1 - (truth[..., None] - labels).abs()).relu() * inside * visible[..., None]
+    scores = (costs + 200 * ~inside).div(-TEMPERATURE).log_softmax(3)
+    return -(tents * scores).sum() / tents.sum().clamp(min=1)
+
+
+def dense_loss(networks: DenseNetworks, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Both networks' losses, and the share of visible pixels that end within half a pixel."""
+    found = F.pixel_shuffle(networks.mender(batch["signs"].float()).float(), 2)
+    scores, step, logits = found.split([CHOICES, 1, len(LIMITS_PX)], 1)
+    reach, visible = int(SOURCES.max()), batch["visible"][:, None]
+    padded = F.pad(batch["s"][:, None] + step, [reach] * 4, "replicate")
+    choices = [padded[..., y : y + SIDE, x : x + SIDE] for x, y in (SOURCES + reach).tolist()]
+    gaps = torch.cat([*choices, batch["swept"][:, None]], 1) - batch["truth"][:, None]
+    errors = (gaps.square() + 0.01).sqrt()
+    # Beyond a few pixels, wrong is wrong. A pixel's own step is trained even if it is not chosen.
+    costs, scores = errors / (errors + 1), scores.log_softmax(1)
+    expected = (scores.exp() * (costs + ENTROPY * scores)).sum(1, True) + 0.3 * costs[:, :1]
+    mending = (expected * (0.15 + 0.85 * visible)).mean()
+    left = gaps.detach().gather(1, scores.argmax(1, keepdim=True)).hypot(batch["across"][:, None])
+    right = torch.cat([(left < limit) & visible for limit in LIMITS_PX], 1)
+    doubting = F.binary_cross_entropy_with_logits(logits, right.float())
+    loss = 4 * mending + 0.5 * doubting + _describer_loss(networks.describer, batch)
+    return loss, right[:, 0].sum() / visible.sum().clamp(min=1)
+
+
+def export_dense(networks: DenseNetworks, _: Samples, folder: Path) -> None:
+    """Write an ONNX model of each network."""
+    axes = {name: {2: f"{name}_rows", 3: f"{name}_columns"} for name in ("inputs", "outputs")}
+    for network, channels, file in (
+        (networks.describer, learned.BANDS, learned.DESCRIBER_FILE),
+        (networks.mender, learned.SIGNS, learned.MENDER_FILE),
+    ):
+        with atomic_path(folder / file) as path:
+            to_onnx(network, {"inputs": torch.zeros(1, channels, 16, 24)}, path, axes)

@@ -1,4 +1,4 @@
-"""Spot-guided attention and its gradient: each cell attends to a few cells of the other image.
+"""Spot-guided attention: each cell attends to a few cells of the other image.
 
 A graph could only do this through a dense product or a large gather.
 """
@@ -50,37 +50,6 @@ def attend(
             row[depth + 1] += share * priors[p, n]
         row[depth] = TOTAL_GAIN * np.log(total)
     return read
-
-
-@kernel
-def attend_backward(
-    queries: np.ndarray,
-    values: np.ndarray,
-    keys: np.ndarray,
-    priors: np.ndarray,
-    read: np.ndarray,
-    slopes: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The gradients of `queries` and `values`, given `attend`'s result `read` and its `slopes`."""
-    depth = values.shape[1]
-    to_queries, to_values, shares = (
-        np.zeros_like(queries),
-        np.zeros_like(values),
-        np.empty(keys.shape[1], np.float32),
-    )
-    for p in range(len(queries)):
-        count, _ = _shares(queries[p], values, keys[p], priors[p], shares)
-        query, slope, to_query = queries[p], slopes[p, :depth], to_queries[p]
-        by_total, by_prior = np.float32(TOTAL_GAIN) * slopes[p, depth], slopes[p, depth + 1]
-        common = by_total - dot(slope, read[p, :depth]) - by_prior * read[p, depth + 1]
-        for n in range(count):
-            share, value, to_value = shares[n], values[keys[p, n]], to_values[keys[p, n]]
-            to_logit = share * (dot(slope, value) + by_prior * priors[p, n] + common)
-            for k in range(depth):
-                to_query[k] += to_logit * value[k]
-            for k in range(depth):
-                to_value[k] += share * slope[k] + to_logit * query[k]
-    return to_queries, to_values
 
 
 def attend_everywhere(queries: np.ndarray, values: np.ndarray) -> np.ndarray:

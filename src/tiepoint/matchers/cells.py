@@ -1,7 +1,6 @@
 """The steps of the spot-guided transformer (Yu et al., 2023) that pick cells of a grid.
 
 Descriptors are (H, W, D) float32 of unit length, one per cell. Cells are numbered row by row.
-Training and matching both use these steps.
 """
 
 from dataclasses import dataclass

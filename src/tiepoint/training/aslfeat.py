@@ -1,24 +1,25 @@
 """ASLFeat's heads, equivariant to quarter turns like the network under them, and their training."""
 
-from pathlib import Path
-
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tiepoint.core.weights import Weights
 from tiepoint.features.aslfeat import TAPS
-from tiepoint.features.network import NETWORK_FILE
-from tiepoint.training.losses import by_view, corner_loss, descriptor_loss, half_precision, sample
-from tiepoint.training.model import TURNS, TurnConv
-from tiepoint.training.pairs import make_sample
-from tiepoint.training.pictures import Pictures
+from tiepoint.training.losses import (
+    corner_loss,
+    descriptor_loss,
+    half_precision,
+    mean_of,
+    run_network,
+    sample,
+    swapped,
+)
+from tiepoint.training.model import TURNS, Network, TurnConv
+from tiepoint.training.pairs import POINTS
 
 LENGTH = 96
 LEVEL_CHANNELS = 8
 JOINT_WEIGHT = 0.15
-MAPS = ("corners", "fine", "coarse")
 
 
 class Peaks(nn.Module):
@@ -85,7 +86,7 @@ class Shapes(nn.Module):
         # Each group speaks for one side and one corner, in the order of the turns.
         gates = 2 * groups[..., 4:].sigmoid()
         gates = torch.cat([gates[..., 0], gates[..., 1], torch.ones_like(zoom)[:, None]], 1)
-        return offsets, gates[:, [4, 0, 7, 1, 8, 3, 5, 2, 6]]
+        return offsets, torch.stack([gates[:, k] for k in (4, 0, 7, 1, 8, 3, 5, 2, 6)], 1)
 
 
 class Descriptors(nn.Module):
@@ -107,11 +108,11 @@ class Heads(nn.Module):
         self.peaks, self.shapes, self.descriptors = Peaks(), Shapes(), Descriptors()
 
     def describe(self, fine: Tensor, coarse: Tensor, points: Tensor) -> Tensor:
-        """Descriptors (B, N, 96) of maps with channels last, at points (B, N, 2)."""
+        """Descriptors (B, N, 96) of the network's maps, at points (B, N, 2)."""
 
         def read(offsets: Tensor) -> Tensor:
             places = (points[:, :, None] + offsets).flatten(1, 2)
-            parts = (_bilinear(fine, places, 4), _bilinear(coarse, places, 8))
+            parts = (sample(fine, places, 4), sample(coarse, places, 8))
             taps = torch.cat([part.unflatten(2, (TURNS, -1)) for part in parts], 3)
             return F.normalize(taps.reshape(-1, 9, LENGTH), dim=2)
 
@@ -123,36 +124,17 @@ class Heads(nn.Module):
             return self.descriptors(taps, masks).float().unflatten(0, points.shape[:2])
 
 
-def _bilinear(maps: Tensor, points: Tensor, stride: int) -> Tensor:
-    """`sample` for maps with channels last, on which it is several times quicker."""
-    count, height, width, channels = maps.shape
-    last = points.new_tensor([width, height]) - 1.001
-    places = ((points + 0.5) / stride - 0.5).clamp(torch.zeros_like(last), last)
-    (x, y), (fx, fy) = places.long().unbind(2), places.frac()[..., None].unbind(2)
-    first = (torch.arange(count, device=x.device)[:, None] * height + y) * width + x
-    a, b, c, d = (
-        F.embedding(first + step, maps.reshape(-1, channels)) for step in (0, 1, width, width + 1)
-    )
-    return a.lerp(b, fx).lerp(c.lerp(d, fx), fy)
-
-
-def aslfeat_sample(
-    backbone: Path, pictures: Pictures, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """`make_sample`, with the maps of the network in the folder `backbone` in place of images."""
-    pair = make_sample(pictures, rng)
-    run = Weights(backbone).network(NETWORK_FILE).run
-    views = [run(MAPS, {"image": image[None, None]}) for image in pair.pop("images")]
-    return pair | {f"{name}_map": np.vstack(both) for name, *both in zip(MAPS, *views, strict=True)}
-
-
-def aslfeat_loss(heads: Heads, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """The loss on a batch of `aslfeat_sample`s, and the share of points that are matched right."""
-    corners, fine, coarse = (batch[f"{name}_map"].flatten(0, 1) for name in MAPS)
+def aslfeat_loss(
+    backbone: Network, heads: Heads, batch: dict[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The loss on a batch of `make_sample`s, and the share of points that are matched right."""
+    corners, fine, coarse, _ = run_network(backbone, batch)
     points = batch["points"].flatten(0, 1)
     matching, right = descriptor_loss(heads.describe(fine, coarse, points), batch)
-    scores = heads.peaks(corners, fine, coarse)
+    scores = heads.peaks(corners, fine.permute(0, 2, 3, 1), coarse.permute(0, 2, 3, 1))
     # The paper's joint loss: scores should be high where the descriptors match well.
-    worth = by_view(sample(scores[:, None], points, 2), batch)[..., 0].clamp(min=0.01).prod(0)
-    joint = (worth * matching.detach()).sum() / worth.sum()
-    return matching.mean() + JOINT_WEIGHT * joint + corner_loss(scores, batch), right.mean()
+    worth = sample(scores[:, None], points[:, :POINTS], 2)[..., 0].clamp(min=0.01)
+    worth = worth * swapped(worth)
+    joint = mean_of(worth * matching.detach(), batch) / (mean_of(worth, batch) + 1e-9)
+    loss = mean_of(matching, batch) + JOINT_WEIGHT * joint + corner_loss(scores, batch)
+    return loss, mean_of(right, batch)

@@ -17,9 +17,10 @@ from tiepoint.features.aslfeat import DESCRIPTORS_FILE, PEAKS_FILE, SHAPES_FILE
 from tiepoint.features.network import FLOAT_NETWORK_FILE, NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.matchers.spot import BACKBONE_FILE, FINE_FILE, STAGE_FILES
-from tiepoint.training.aslfeat import LENGTH, MAPS, Heads, TapLayer
+from tiepoint.training.aslfeat import LENGTH, Heads, TapLayer
 from tiepoint.training.model import Network, TurnConv, corner_map
 from tiepoint.training.outliers import INPUTS, OutlierNetwork
+from tiepoint.training.pairs import INPUT_STEP
 from tiepoint.training.spot_model import MESSAGE, WIDTH, Spot
 
 Samples = Iterator[dict[str, np.ndarray]]
@@ -91,10 +92,10 @@ def export_filter(network: OutlierNetwork, samples: Samples, folder: Path) -> No
 
 def export_aslfeat(heads: Heads, samples: Samples, folder: Path) -> None:
     """Write the detector, and the two halves of the deformable convolution."""
-    sample = next(samples)
-    maps = {name: torch.from_numpy(sample[f"{name}_map"][:1]) for name in MAPS}
+    shapes = {"corners": (16, 24), "fine": (8, 12, 32), "coarse": (4, 6, 64)}
+    maps = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
     with atomic_path(folder / PEAKS_FILE) as path:
-        axes = {name: {1: f"{name}_rows", 2: f"{name}_columns"} for name in (*MAPS, "scores")}
+        axes = {name: {1: f"{name}_rows", 2: f"{name}_columns"} for name in (*maps, "scores")}
         to_onnx(written_out(heads.peaks), maps, path, axes)
     taps = {"taps": torch.zeros(7, 9, LENGTH)}
     for file, part, inputs, outputs in (
@@ -162,7 +163,7 @@ def _export_int8(network: Network, samples: Samples, file: Path) -> None:
         quantization.quantize_static(
             plain,
             path,
-            _Calibration(sample["images"][0] for sample in samples),
+            _Calibration(np.float32(INPUT_STEP) * sample["images"][0] for sample in samples),
             quant_format=quantization.QuantFormat.QOperator,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import cv2
 import numpy as np
 
-from tiepoint.training.meshes import Model, box, sculpture
+from tiepoint.training.meshes import Model, box, sculpture, shrub
 from tiepoint.training.renderer import Light, Material, Thing, look_at
 
 OUTDOORS = ("Exterior", "Vehicles")
@@ -50,6 +50,7 @@ class Builder:
             contrast=rng.uniform(0.4, 1) if rng.random() < patterned else 0.2 * rng.random() ** 3,
             period=period * np.exp(rng.normal(0, 0.6)),
             gloss=rng.random() * (rng.random() < 0.35),
+            bump=rng.uniform(-0.015, 0.015) * (rng.random() < 0.2),
         )
 
     def model(self, low: float, high: float, outdoors: bool = False) -> Model:
@@ -68,6 +69,10 @@ class Builder:
     def _furniture(self, model: Model, placement: np.ndarray, scale: float = 1.0) -> Thing:
         material = replace(self.material(0.15, model.size.max()), level=self.rng.uniform(0.4, 1))
         return Thing(model, model.size * scale, placement, material)
+
+    def _plant(self, place: Sequence[float] | np.ndarray, width: float) -> Thing:
+        size = width * self.rng.uniform(0.7, 1.3, 3)
+        return Thing(shrub(self.rng), size, _placement(place), self.material(0.3, width))
 
     def _wall(
         self, length: float, height: float, frame: np.ndarray, paint: Material
@@ -101,6 +106,8 @@ class Builder:
         for x, z in ((-1, -1), (-1, 1), (1, -1), (1, 1)):
             leg = frame @ _placement((0.45 * w * x, -centre[1], 0.45 * d * z))
             things.append(self.block((0.05, centre[1] - 0.01, 0.05), leg, wood))
+        if rng.random() < 0.25:
+            things.append(self._plant(centre + rng.normal(0, 0.1, 3), rng.uniform(0.3, 0.7)))
         for _ in range(rng.integers(3, 16)):
             place = rng.uniform(-0.45, 0.45, 3) * [w, 0, d]
             at = frame @ _placement(place, rng.uniform(0, 7))
@@ -117,7 +124,7 @@ class Builder:
         rng, middle = self.rng, self.rng.uniform(0, 7)
 
         def camera() -> tuple[np.ndarray, float]:
-            way = _direction(middle + rng.uniform(-0.85, 0.85), elevation + rng.normal(0, 0.13))
+            way = _direction(middle + rng.uniform(-0.9, 0.9), elevation + rng.normal(0, 0.13))
             aim = target + rng.normal(0, 55 * distance / focal, 3)
             eye = target + way * distance * np.exp(rng.normal(0, 0.15))
             return look_at(eye, aim, rng.normal(0, 0.06)), focal
@@ -143,7 +150,7 @@ class Builder:
         )
 
     def room(self) -> Layout:
-        """A furnished room seen around a table, or a corridor seen along it."""
+        """A furnished room seen around a table or towards a wall, or a corridor seen along it."""
         rng = self.rng
         corridor = rng.random() < 0.2
         w, d = (rng.uniform(2, 4), rng.uniform(9, 14)) if corridor else rng.uniform(4.5, 7.5, 2)
@@ -172,6 +179,19 @@ class Builder:
 
         if corridor:
             return Layout(things, self._walk(np.array([0, 1.5, -d / 2 + 1]), 3), light)
+        if rng.random() < 0.35:
+            spot = _direction(rng.uniform(0, 7)) * [w, 0, d] / 2 + [0, rng.uniform(0.5, 1.4), 0]
+            focal = rng.uniform(400, 650)
+
+            def roaming() -> tuple[np.ndarray, float]:
+                eye = rng.uniform([-0.35, 1.1, -0.35], [0.35, 1.9, 0.35]) * [w, 1, d] + spot * [
+                    0.2,
+                    0,
+                    0.2,
+                ]
+                return look_at(eye, spot + rng.normal(0, 0.35, 3), rng.normal(0, 0.06)), focal
+
+            return Layout(things, roaming, light)
         aim = centre + np.array([0, rng.uniform(0, 0.3), 0])
         camera = self._orbit(
             aim, rng.uniform(1.1, 2.3), rng.uniform(0.1, 0.65), rng.uniform(450, 750)
@@ -203,6 +223,9 @@ class Builder:
             place = (rng.choice([-1, 1]) * rng.uniform(2.5, half), 0, rng.uniform(3, 30))
             at = _placement(place, rng.integers(4) * np.pi / 2)
             things.append(self._furniture(self.model(1, 9, outdoors=True), at))
+        for _ in range(rng.integers(5)):
+            place = (rng.choice([-1, 1]) * (half - 1.5), rng.uniform(0, 2), rng.uniform(5, 40))
+            things.append(self._plant(place, rng.uniform(2, 6)))
         for side in (-1, 1):
             z = 0.0
             while z < 40:
@@ -247,4 +270,4 @@ class Builder:
 
     def layout(self) -> Layout:
         """One of the three kinds."""
-        return [self.room, self.still_life, self.street][self.rng.choice(3, p=[0.5, 0.35, 0.15])]()
+        return [self.room, self.still_life, self.street][self.rng.choice(3, p=[0.55, 0.27, 0.18])]()

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import trimesh
 
-MAX_MODEL_BYTES = 900_000  # larger models take longer to draw than they are worth
+MAX_MODEL_BYTES = 300_000  # larger models take longer to draw than they are worth
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +77,18 @@ def sculpture(rng: np.random.Generator) -> Model:
         radius += field * where * rng.uniform(0.05, 0.35) / frequency
     lump = trimesh.Trimesh(points * np.maximum(radius, 0.2)[:, None], mesh.faces, process=False)
     return _model([lump], rng.uniform(0.5, 1, 3))
+
+
+def shrub(rng: np.random.Generator) -> Model:
+    """Clumps of leaves, with gaps between them."""
+    count, width = int(rng.integers(300, 2500)), rng.uniform(0.03, 0.12)
+    clumps = rng.normal(0, 0.5, (int(rng.integers(3, 14)), 3))
+    middles = clumps[rng.integers(len(clumps), size=count)] + rng.normal(0, 0.2, (count, 3))
+    tips = middles[:, None] + rng.normal(0, width, (count, 3, 3))
+    faces = np.arange(3 * count).reshape(-1, 3)
+    model = _model([trimesh.Trimesh(tips.reshape(-1, 3), faces, process=False)], np.ones(3))
+    model.parts[0].vertices[:, 8] = rng.uniform(0.3, 1, count).repeat(3)
+    return model
 
 
 def read_furniture(folder: Path) -> Iterator[Model]:

@@ -72,6 +72,27 @@ class TurnConv(nn.Module):
         return x.relu_() if self.relu else x
 
 
+class Context(nn.Module):
+    """What the wider surroundings add to a map, found at half its resolution, where weights are
+    cheap. It starts as nothing."""
+
+    def __init__(self, channels: int, width: int = 256) -> None:
+        super().__init__()
+        self.enter = TurnConv(channels, width)
+        self.block = nn.Sequential(TurnConv(width, width), TurnConv(width, width))
+        self.leave = TurnConv(width, channels, 1, relu=False)
+        nn.init.zeros_(self.leave.gain)
+
+    def forward(self, x: Tensor) -> Tensor:
+        coarse = self.enter(F.max_pool2d(x, 2, ceil_mode=True))
+        return _doubled(self.leave(coarse + self.block(coarse)))[:, :, : x.shape[2], : x.shape[3]]
+
+
+def _doubled(x: Tensor, mode: str = "bilinear") -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):  # or it would widen the map to float32
+        return F.interpolate(x, scale_factor=2.0, mode=mode)
+
+
 class Network(nn.Module):
     """Contrast-normalised images (B, 1, H, W), sides multiples of 16, to four maps.
 
@@ -85,8 +106,7 @@ class Network(nn.Module):
         self.to4 = nn.Sequential(TurnConv(1, 16, 4), TurnConv(16, 32, 4), TurnConv(32, 32))
         self.to8 = nn.Sequential(TurnConv(32, 64, 4), TurnConv(64, 96))
         self.to16 = nn.Sequential(TurnConv(96, 192, 4), TurnConv(192, 192), TurnConv(192, 192))
-        self.deeper = nn.Sequential(TurnConv(192, 192), TurnConv(192, 192, relu=False))
-        nn.init.zeros_(self.deeper[1].gain)  # type: ignore[arg-type]  # so it starts as no change
+        self.context = Context(192)
         self.from16 = TurnConv(192, 96, 1, relu=False)
         self.mix8 = TurnConv(96, 96)
         self.from8 = TurnConv(96, 32, 1, relu=False)
@@ -100,12 +120,13 @@ class Network(nn.Module):
         x4 = self.to4(image)
         x8 = self.to8(x4)
         x16 = self.to16(x8)
-        context = self.from16(x16 + self.deeper(x16))
-        x8 = self.mix8(x8 + F.interpolate(context, scale_factor=2.0, mode="bilinear"))
-        x4 = self.mix4(x4 + F.interpolate(self.from8(x8), scale_factor=2.0, mode="nearest"))
+        x16 = self.from16(x16 + self.context(x16))
+        x8 = self.mix8(x8 + _doubled(x16))
+        x4 = self.mix4(x4 + _doubled(self.from8(x8), "nearest"))
         return self.corners(x4), self.fine(x4), self.coarse(x8), self.trust(x8)
 
 
 def corner_map(corners: Tensor) -> Tensor:
     """(B, 4, H/4, W/4) to (B, H/2, W/2)."""
-    return F.pixel_shuffle(corners[:, SUBPIXEL_GROUPS], 2)[:, 0]
+    ordered = torch.cat([corners[:, k : k + 1] for k in SUBPIXEL_GROUPS], 1)
+    return F.pixel_shuffle(ordered, 2)[:, 0]

@@ -1,5 +1,6 @@
 """Scenes seen from several viewpoints, and pairs of crops from them with true correspondences."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,8 @@ class Crops:
 
     `warps` (2, S/stride, S/stride, 2): where the middle of each cell of an image falls in the
     other, in pixels, or NaN if unknown. `visible`: whether it is in that frame and not hidden.
-    Unless the truth is `sparse`, what is not visible has no match.
+    Unless the truth is `sparse`, what is not visible has no match. Pairs of one scene have the
+    same `place`.
     """
 
     images: Sequence[np.ndarray]
@@ -30,6 +32,7 @@ class Crops:
     visible: Sequence[np.ndarray]
     stride: int = 2
     sparse: bool = False
+    place: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,7 +222,9 @@ def _framings(
     zoom = np.log((np.linalg.norm(second) + 1) / (np.linalg.norm(first) + 1)).clip(-1.4, 1.4)
     angle = angle - angle.clip(-MAX_TURN, MAX_TURN) + rng.normal(0, 0.2)
     zoom = zoom - zoom.clip(-MAX_LOG_ZOOM, MAX_LOG_ZOOM) + rng.normal(0, 0.17)
-    common = turn(rng.normal(0, 0.8 if rng.random() < 0.25 else 0.05)) * [rng.choice([-1, 1]), 1]
+    # The four turned copies of a filter share their statistics, so no way may be up.
+    roll = rng.integers(4) * np.pi / 2 + rng.normal(0, 0.8 if rng.random() < 0.25 else 0.05)
+    common = turn(roll) * [rng.choice([-1, 1]), 1]
     common *= max(np.exp(rng.uniform(-0.3, 0.3)), side / min(*shapes[0], *shapes[1]))
     axis, tilt = turn(rng.uniform(0, np.pi)), min(rng.exponential(slant), 0.9)
     framings = []
@@ -262,7 +267,8 @@ def crop_pair(
         images.append(image * np.float32(1 / 255))
         warps.append(there)
         seen.append(visible.reshape(cells, cells) & within(there, side))
-    return Crops(images, warps, seen, stride, isinstance(scene, TiedScene))
+    place = zlib.crc32(scene.name.encode())
+    return Crops(images, warps, seen, stride, isinstance(scene, TiedScene), place)
 
 
 def within(points: np.ndarray, side: int) -> np.ndarray:

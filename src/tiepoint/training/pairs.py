@@ -7,15 +7,17 @@ import cv2
 import numpy as np
 
 from tiepoint.core.transforms import turn
-from tiepoint.features.contrast import normalize_contrast
+from tiepoint.features.contrast import CLIP, normalize_contrast
 from tiepoint.features.network import MIN_STRENGTH
 from tiepoint.training import sensors
 from tiepoint.training.multiview import Crops, crop_pair, within
 from tiepoint.training.pictures import Pictures
 from tiepoint.training.scenes import Scene, Viewpoint, cast_rays, make_scene, shade
 
-SIDE = 240
-POINTS = 256
+SIDE = 288
+POINTS, RIVALS = 256, 192
+# Samples are stored in 8 bits, as the int8 network reads its input.
+INPUT_STEP, CORNER_STEP = CLIP / 127, 1 / 80
 MAX_NOISE = 0.22
 
 
@@ -150,7 +152,7 @@ def _relief_pair(pictures: Pictures, rng: np.random.Generator, side: int, shares
         *(transfer(_halve(surfaces[k]), views[1 - k]) for k in (0, 1)), strict=True
     )
     order = slice(None, None, int(rng.choice([-1, 1])))
-    return Crops(clean[order], warps[order], visible[order])
+    return Crops(clean[order], warps[order], visible[order], place=int(rng.integers(2**32)))
 
 
 def draw_pair(
@@ -208,24 +210,42 @@ def corner_targets(crops: Crops) -> tuple[list[np.ndarray], np.ndarray]:
     return strengths, np.stack(targets).astype(np.float32)
 
 
+def stored(images: Sequence[np.ndarray], corners: np.ndarray) -> dict[str, np.ndarray]:
+    """Two sensed views as the network's input, and their `corner_targets`, in 8 bits."""
+    inputs = np.stack([normalize_contrast(view) for view in images])
+    return {
+        "images": np.rint(inputs / INPUT_STEP).astype(np.int8),
+        "corners": np.rint(corners / CORNER_STEP).clip(0, 255).astype(np.uint8),
+    }
+
+
+def _draw_corners(
+    strength: np.ndarray, wanted: np.ndarray, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows and columns of `count` cells, mostly `wanted` peaks; and which are worth having."""
+    peaks = strength >= cv2.dilate(strength, np.ones((3, 3), np.uint8))
+    weight = (strength + 0.03) * np.maximum(peaks, np.float32(0.004))
+    weight = weight * (wanted & (strength > MIN_STRENGTH)) + np.float32(1e-12)
+    waits = rng.standard_exponential(strength.size, np.float32) / weight.ravel()
+    chosen = np.argpartition(waits, count)[:count]
+    return *np.divmod(chosen, len(strength)), waits[chosen] < 15
+
+
 def make_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """One training pair.
 
-    images (2, S, S): the network's input. corners (2, S/2, S/2): `corner_targets`.
-    points (2, POINTS, 2): true correspondences in pixels. valid (POINTS,): which of them count.
+    images (2, S, S), corners (2, S/2, S/2): as `stored`. points (2, POINTS + RIVALS, 2): true
+    correspondences in pixels, then other corners of each view. valid (POINTS,): which
+    correspondences count; a bare pair gives few, not poor ones. place: as in `Crops`.
     """
     crops = draw_pair(pictures, rng)
     strengths, corners = corner_targets(crops)
-    own, visible, there = strengths[0], crops.visible[0], np.nan_to_num(crops.warps[0])
-    peaks = own >= cv2.dilate(own, np.ones((3, 3), np.uint8))
-    weight = (own + 0.03) * np.where(peaks, 1, 0.004) * (visible & (own > MIN_STRENGTH)) + 1e-12
-    waits = rng.exponential(size=own.size) / weight.ravel()
-    chosen = np.argpartition(waits, POINTS)[:POINTS]
-    y, x = np.divmod(chosen, len(own))
-    points = np.stack([np.c_[x, y] * 2 + 0.5, there[y, x].clip(0, SIDE)])
-    return {
-        "images": np.stack([normalize_contrast(view) for view in sensed(crops.images, rng)]),
-        "corners": corners,
+    y, x, valid = _draw_corners(strengths[0], crops.visible[0], POINTS, rng)
+    matched = np.c_[x, y] * 2 + 0.5, np.nan_to_num(crops.warps[0][y, x]).clip(0, SIDE)
+    rivals = [np.c_[_draw_corners(s, s > 0, RIVALS, rng)[1::-1]] * 2 + 0.5 for s in strengths]
+    points = np.concatenate([matched, rivals], 1)
+    return stored(sensed(crops.images, rng), corners) | {
         "points": (points + rng.normal(0, 0.5, points.shape)).astype(np.float32),
-        "valid": waits[chosen] < 15,  # a bare pair gives few points, not poor ones
+        "valid": valid,
+        "place": np.array(crops.place),
     }

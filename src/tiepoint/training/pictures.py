@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from tiepoint.core.errors import InputError
 from tiepoint.io.images import read_image
 from tiepoint.io.pictures import SUFFIXES
-from tiepoint.training.multiview import RenderedScenes, Views
+from tiepoint.training.multiview import PosedScene, RenderedScenes, Views
 
 LONG_SIDE = 1024
 MIN_SIDE = 64
@@ -39,13 +40,19 @@ class Pictures:
         sources = self.photos, self.aligned, self.scenes, self.rendered
         return [share * bool(source) for share, source in zip(self.shares, sources, strict=True)]
 
-    @property
+    @cached_property
     def checksum(self) -> str:
-        """Of the pixels, and of how they are used."""
+        """Of the pixels, their truth, and how they are used."""
         content = zlib.crc32(repr((self.mix, self.aside, len(self.rendered))).encode())
-        for group in (self.photos, *self.aligned, *(scene.pixels for scene in self.scenes)):
-            for pixels in group:
-                content = zlib.crc32(pixels.tobytes(), content)
+        groups = [self.photos, *self.aligned]
+        for scene in (*self.scenes, *(self.rendered[k] for k in range(bool(self.rendered)))):
+            if isinstance(scene, PosedScene):
+                groups.append([*scene.pixels, *scene.depths, scene.K, scene.poses])
+            else:
+                groups.append([*scene.pixels, *scene.ties.values()])
+        for group in groups:
+            for values in group:
+                content = zlib.crc32(np.ascontiguousarray(values), content)
         return f"{content:08x}"
 
     def split(self) -> tuple["Pictures", "Pictures"]:

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from tiepoint import __version__
 from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.digests import file_digest
 from tiepoint.core.errors import InputError, check_choice
@@ -21,8 +22,9 @@ from tiepoint.features.network import FLOAT_NETWORK_FILE, NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.matchers import spot
 from tiepoint.training import export, outliers
-from tiepoint.training.aslfeat import Heads, aslfeat_loss, aslfeat_sample
-from tiepoint.training.loop import Batches, Loss, Progress, fit, validate
+from tiepoint.training.aslfeat import Heads, aslfeat_loss
+from tiepoint.training.batches import Batches
+from tiepoint.training.loop import Effort, Loss, Progress, fit, validate
 from tiepoint.training.losses import pair_loss
 from tiepoint.training.model import Network
 from tiepoint.training.pairs import make_sample
@@ -34,23 +36,25 @@ CHECKPOINT_FILE = "checkpoint.pt"
 BUILT_ON_NET = ("spot", "aslfeat")  # so they are not carried along with a new one
 CALIBRATION_PAIRS = 64
 VALIDATION_PAIRS = 96
-VALIDATION_STEPS = 500
-FINE_TUNING_RATE = 0.5  # of the rate from scratch
+VALIDATIONS = 10  # in a run
 
 
 @dataclass(frozen=True)
 class Recipe:
     """`sample` takes pictures and a generator; and first the folder of the sparse network, if this
-    one is trained `on_net`. `export` takes the trained module, samples and a folder. `files` are
-    the float weights, then what is exported."""
+    one is trained `on_net`. `loss` takes the module and a batch; and first that network itself, if
+    it has a `frozen_net`. `export` takes the trained module, samples and a folder. `files` are the
+    float weights, then what is exported. `batch` suits a CPU. `static` is as in `fit`."""
 
     build: Callable[[], torch.nn.Module]
     sample: Callable[..., dict[str, np.ndarray]]
-    loss: Loss
+    loss: Callable[..., tuple[torch.Tensor, torch.Tensor]]
     export: Callable[[Any, Iterator[dict[str, np.ndarray]], Path], None]
     files: tuple[str, ...]
     batch: int
     on_net: bool = False
+    frozen_net: bool = False
+    static: bool = False
 
 
 RECIPES = {
@@ -61,6 +65,7 @@ RECIPES = {
         export.export_network,
         ("network.safetensors", FLOAT_NETWORK_FILE, NETWORK_FILE),
         4,
+        static=True,
     ),
     "spot": Recipe(
         Spot,
@@ -69,15 +74,17 @@ RECIPES = {
         export.export_spot,
         ("spot.safetensors", spot.BACKBONE_FILE, *spot.STAGE_FILES, spot.FINE_FILE),
         3,
+        static=True,
     ),
     "aslfeat": Recipe(
         Heads,
-        aslfeat_sample,
+        make_sample,
         aslfeat_loss,
         export.export_aslfeat,
         ("aslfeat.safetensors", aslfeat.SHAPES_FILE, aslfeat.DESCRIPTORS_FILE, aslfeat.PEAKS_FILE),
         4,
-        on_net=True,
+        frozen_net=True,
+        static=True,
     ),
     "filter": Recipe(
         outliers.OutlierNetwork,
@@ -98,8 +105,8 @@ def load_network(folder: Path, name: str = "net") -> Any:
         stored = load_file(path)
         if name == "spot" and not any(key.startswith("backbone.") for key in stored):
             stored |= load_network(folder).state_dict(prefix="backbone.")
-        # Older files lack the residual block, which starts out as no change.
-        block = {key: value for key, value in network.state_dict().items() if "deeper." in key}
+        # Older files lack the context block, which starts out as nothing.
+        block = {key: value for key, value in network.state_dict().items() if "context." in key}
         network.load_state_dict(block | stored)
     except (OSError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{path} is missing, damaged or of another network") from error
@@ -117,13 +124,13 @@ def copy_files(names: Iterable[str], source: Path, folder: Path) -> None:
 def train_network(
     pictures: Pictures,
     out: Path,
-    steps: int,
+    effort: Effort,
     batch: int | None = None,
     seed: int = 0,
     start: Path | None = None,
-    workers: int = 0,
     name: str = "net",
     scratch: bool = False,
+    device: str = "cpu",
 ) -> Iterator[Progress]:
     """Train one of RECIPES from the weights in `start` and export to `out`, or resume there.
 
@@ -138,6 +145,8 @@ def train_network(
         (out / NETWORK_FILE).exists() and not (out / CHECKPOINT_FILE).exists()
     ):
         raise InputError(f"{out} holds weights that this would overwrite: choose another folder")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("device is cuda, but PyTorch finds no GPU")
     torch.manual_seed(seed)
     source = Weights(start).holding(recipe.files[-1]).folder
     network = recipe.build() if scratch else load_network(source, name)
@@ -146,24 +155,24 @@ def train_network(
     make_folder(out)
     size = 1 if name == "filter" else batch or recipe.batch  # its pairs differ in their size
     origin = "nothing" if scratch else file_digest(source / recipe.files[0])[:8]
-    run = f"{name} from {origin}, pictures {pictures.checksum}, batch {size}, seed {seed}"
-    if recipe.on_net or new_backbone:
+    run = f"{name} {__version__} from {origin}, pictures {pictures.checksum}"
+    run += f", batch {size}, pace {effort.pace:g}, seed {seed}"
+    if recipe.on_net or recipe.frozen_net or new_backbone:
         run += f", on the network {file_digest(start / NETWORK_FILE)[:8]}"
     sample = partial(recipe.sample, start) if recipe.on_net else recipe.sample
-    training, held = (
-        Batches(partial(sample, part), size, seed + k) for k, part in enumerate(pictures.split())
-    )
-    score = partial(
-        validate, network, recipe.loss, [held[k] for k in range(-(-VALIDATION_PAIRS // size))]
-    )
+    loss: Loss = recipe.loss
+    if recipe.frozen_net:
+        loss = partial(loss, load_network(start).to(device).eval().requires_grad_(False))
+    sources = [partial(sample, part) for part in pictures.split()]
+    training, held = Batches(sources[0], size, seed), Batches(sources[1], recipe.batch, seed + 1)
+    checks = [held[k] for k in range(-(-VALIDATION_PAIRS // held.size))]
+    score = partial(validate, network.to(device), loss, checks)
     if not (out / CHECKPOINT_FILE).exists():
-        yield Progress(0, np.nan, np.nan, score())
-    pace = 1 if scratch else FINE_TUNING_RATE
-    for now in fit(
-        network, recipe.loss, training, steps, out / CHECKPOINT_FILE, run, workers, pace
-    ):
-        due = now.step % VALIDATION_STEPS == 0 or now.step == steps
-        yield replace(now, validation=score()) if due else now
+        yield Progress(0, 0, np.nan, np.nan, score())
+    scored = 0
+    for now in fit(network, loss, training, effort, out / CHECKPOINT_FILE, run, recipe.static):
+        last, scored = scored, int(now.done * VALIDATIONS)
+        yield replace(now, validation=score()) if scored > last else now
     rng = np.random.default_rng(seed)
     save_network(network, name, (training.sample(rng) for _ in range(CALIBRATION_PAIRS)), out)
     for other in RECIPES.keys() - {name, *(BUILT_ON_NET if name == "net" else ())}:

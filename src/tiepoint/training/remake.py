@@ -1,17 +1,19 @@
 """Remake every shipped file, in order: `python -m tiepoint.training.remake DATA WORK`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import cv2
+import numpy as np
 import typer
 
 from tiepoint.core.atomic import make_folder
 from tiepoint.core.errors import InputError
 from tiepoint.core.weights import SHIPPED_WEIGHTS, VERDICT_FILE, write_manifest
 from tiepoint.training import calibrate
+from tiepoint.training.loop import Effort
 from tiepoint.training.meshes import read_furniture
 from tiepoint.training.multiview import RenderedScenes
 from tiepoint.training.pictures import Pictures, load_pictures
@@ -19,9 +21,10 @@ from tiepoint.training.recipe import RECIPES, copy_files, train_network
 from tiepoint.training.rendering import render_scenes
 from tiepoint.training.sequences import load_scenes
 
-STEPS = {"net": 14_000, "spot": 3000, "aslfeat": 1500, "filter": 1000}
-SCENES, TRIALS = 700, 1200
-SHARES = (0.19, 0.08, 0.28, 0.45)  # of reliefs, aligned pairs, real scenes and rendered ones
+# The steps of each run, and the pairs of a step.
+RUNS = {"net": (40_000, 96), "spot": (10_000, 32), "aslfeat": (4000, 48), "filter": (2000, 1)}
+SCENES, TRIALS = 4000, 1200
+SHARES = (0.22, 0.06, 0.2, 0.52)  # of reliefs, aligned pairs, real scenes and rendered ones
 # Whole sites, since two folders of one site can show the same surfaces.
 ASIDE = (
     "building_log_cabin",
@@ -35,24 +38,25 @@ ASIDE = (
 FURNITURE = Path("/usr/share/sweethome3d/furniture")
 
 
-def gather(
-    data: Path, work: Path, furniture: Path, scenes: int, say: Callable[[str], None]
-) -> Pictures:
-    """All four sources, rendering and labelling into `work` what is not there yet."""
+def render(
+    photos: Sequence[np.ndarray], furniture: Path, folder: Path, scenes: int, workers: int
+) -> RenderedScenes:
+    """So many scenes, textured with RGB `photos`. Those that `folder` has are kept."""
     if not (models := list(read_furniture(furniture))):
         raise InputError(f"found no .sh3f libraries in {furniture}: install sweethome3d-furniture")
-    say("labelling")
-    views = load_scenes(data / "views", work / "labels", say)
-    pictures = load_pictures(data / "photos", data / "aligned", say, views)
     textures = [
         cv2.resize(cv2.cvtColor(photo, cv2.COLOR_RGB2GRAY), (512, 512), None, 0, 0, cv2.INTER_AREA)
-        for photo in pictures.photos
+        for photo in photos
     ]
-    for done in render_scenes(textures, models, work / "rendered", scenes):
-        if done % 100 == 0:
-            say(f"rendered {done} of {scenes}")
-    rendered = RenderedScenes(RenderedScenes.inside(work / "rendered").paths[:scenes])
-    return replace(pictures, rendered=rendered, shares=SHARES, aside=ASIDE)
+    render_scenes(textures, models, folder, scenes, workers)
+    return RenderedScenes(RenderedScenes.inside(folder).paths[:scenes])
+
+
+def gather(data: Path, work: Path, say: Callable[[str], None]) -> Pictures:
+    """The real pictures, with the views labelled into `work`."""
+    views = load_scenes(data / "views", work / "labels", say)
+    pictures = load_pictures(data / "photos", data / "aligned", say, views)
+    return replace(pictures, shares=SHARES, aside=ASIDE)
 
 
 def remake(
@@ -61,6 +65,8 @@ def remake(
     start: Annotated[Path, typer.Option(help="Weights to go on from.")] = SHIPPED_WEIGHTS,
     scratch: Annotated[bool, typer.Option("--scratch", help="Start from nothing.")] = False,
     effort: Annotated[float, typer.Option(min=0, help="Times the usual length of each run.")] = 1,
+    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="What to train on.")] = "cpu",
+    workers: Annotated[int, typer.Option(min=0, help="Processes that make scenes and pairs.")] = 0,
     furniture: Annotated[Path, typer.Option(help="Sweet Home 3D's libraries.")] = FURNITURE,
 ) -> None:
     """Train and export each network, fit the verdict, and write WORK/weights. Rerun to resume."""
@@ -68,10 +74,16 @@ def remake(
     def scaled(count: int) -> int:
         return max(2, round(effort * count))
 
-    pictures = gather(data, work, furniture, min(SCENES, scaled(SCENES)), typer.echo)
-    for name, steps in STEPS.items():
+    typer.echo("labelling")
+    pictures = gather(data, work, typer.echo)
+    typer.echo("rendering")
+    scenes = min(SCENES, scaled(SCENES))
+    rendered = render(pictures.photos, furniture, work / "rendered", scenes, workers)
+    pictures = replace(pictures, rendered=rendered)
+    for name, (steps, batch) in RUNS.items():
+        length = Effort(scaled(steps), workers=workers)
         for now in train_network(
-            pictures, work / name, scaled(steps), start=start, name=name, scratch=scratch
+            pictures, work / name, length, batch, 0, start, name, scratch, device
         ):
             if now.validation is not None:
                 typer.echo(f"{name}, step {now.step}: validation score {100 * now.validation:.1f}")

@@ -1,7 +1,7 @@
 """Grey pictures and depth maps of 3D scenes, by OpenGL without a screen. The y axis is up."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 import cv2
 import moderngl
@@ -13,6 +13,7 @@ from tiepoint.training.meshes import Model, Part
 SIZE = (640, 480)
 SUPERSAMPLED = (960, 720)
 SHADOW_SIZE = (768, 768)
+MAX_PARTS = 4096  # that stay loaded
 NEAR, FAR = 0.15, 150.0
 # A spiral of (dx, dy, length) in px.
 _AROUND = (
@@ -40,7 +41,7 @@ out float depth; void main() { depth = 1 / gl_FragCoord.w; }"""
 _SHADE = """#version 330
 uniform sampler2D own, photo; uniform sampler2DShadow shadow0, shadow1;
 uniform mat4 lamps[2]; uniform vec4 lights[2]; uniform vec3 eye;
-uniform float ambient, reach, level, detail, contrast, period, gloss, glow;
+uniform float ambient, reach, level, detail, contrast, period, gloss, glow, bump;
 in vec3 world, facing, local, side; in vec2 at; in float tone; out float colour;
 float lit(sampler2DShadow map, int k, vec3 n) {
     vec3 ray = lights[k].xyz - world; float far = length(ray); ray /= far;
@@ -60,6 +61,10 @@ void main() {
     albedo *= mix(1, 2.5 * pattern * pattern + 0.03, contrast);
     float direct[2] = float[](lit(shadow0, 0, n), lit(shadow1, 1, n));
     float sum = albedo * (glow + ambient * (0.7 + 0.3 * dot(n, vec3(0.4, 0.85, 0.2))));
+    vec3 u = cross(dFdy(world), n), v = cross(n, dFdx(world));
+    float area = dot(dFdx(world), u);
+    vec3 slope = (dFdx(pattern) * u + dFdy(pattern) * v) * sign(area) / (abs(area) + 1e-14);
+    n = normalize(n - bump * period * slope);
     for (int k = 0; k < 2; k++) {
         vec3 ray = normalize(lights[k].xyz - world);
         float shine = pow(max(dot(n, normalize(ray + view)), 0), 10 + 150 * gloss);
@@ -72,7 +77,8 @@ void main() {
 @dataclass(frozen=True, eq=False)
 class Material:
     """`level` is the albedo. `detail` mixes in the model's own tones, and `contrast` a uint8 grey
-    `photo` that repeats every `period` metres. `gloss` adds highlights and `glow` its own light."""
+    `photo` that repeats every `period` metres. `gloss` adds highlights and `glow` its own light.
+    The photo also embosses the surface, by `bump` periods from black to white."""
 
     photo: np.ndarray
     level: float = 0.7
@@ -81,6 +87,7 @@ class Material:
     period: float = 1.0
     gloss: float = 0.0
     glow: float = 0.0
+    bump: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,10 +146,11 @@ def _read(frame: moderngl.Framebuffer) -> np.ndarray:
 
 
 class Renderer:
-    """Holds one OpenGL context, and every mesh and texture that it has drawn."""
+    """Holds one OpenGL context, and the meshes and textures that it has drawn."""
 
     def __init__(self) -> None:
         self.gl = gl = moderngl.create_context(standalone=True, backend="egl")  # type: ignore[arg-type]
+        gl.gc_mode = "auto"
         gl.enable(moderngl.DEPTH_TEST)
         gl.depth_func = "<="
         self.plain, self.shaded = (gl.program(_VERTEX, shader) for shader in (_DEPTH, _SHADE))
@@ -155,7 +163,7 @@ class Renderer:
         self.shadows = [gl.framebuffer([], gl.depth_texture(SHADOW_SIZE)) for _ in range(2)]
         self.white = np.full((2, 2), 255, np.uint8)
         self.textures: dict[int, tuple[np.ndarray, moderngl.Texture]] = {}
-        self.arrays = cache(self._arrays)
+        self.arrays = lru_cache(MAX_PARTS)(self._arrays)
 
     def _arrays(self, part: Part) -> dict[moderngl.Program, moderngl.VertexArray]:
         vertices, faces = self.gl.buffer(part.vertices), self.gl.buffer(part.faces)
@@ -169,7 +177,7 @@ class Renderer:
         if id(pixels) not in self.textures:
             texture = self.gl.texture(pixels.shape[::-1], 1, pixels.tobytes())
             texture.build_mipmaps()
-            texture.filter = moderngl.LINEAR_MIPMAP_NEAREST, moderngl.LINEAR
+            texture.anisotropy = 8
             self.textures[id(pixels)] = pixels, texture  # held, so that its id stays its own
         self.textures[id(pixels)][1].use(unit)
 
@@ -180,7 +188,7 @@ class Renderer:
             program["size"] = tuple(thing.size)
             if program is self.shaded:
                 self._bind(thing.material.photo, 1)
-                for name in ("level", "detail", "contrast", "period", "gloss", "glow"):
+                for name in ("level", "detail", "contrast", "period", "gloss", "glow", "bump"):
                     program[name] = getattr(thing.material, name)
             for part in thing.model.parts:
                 if program is self.shaded:

@@ -1,8 +1,12 @@
 """Fill a folder with rendered scenes, which `RenderedScenes` reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from tiepoint.core.atomic import atomic_path, make_folder
@@ -12,7 +16,7 @@ from tiepoint.training.renderer import Renderer, intrinsics
 
 VIEWS = 5
 TRIES = 25
-RELIGHT = 0.2  # the chance that the light moves between two views
+RELIGHT = 0.3  # the chance that the light moves between two views
 
 
 def _shoot(renderer: Renderer, layout: Layout, rng: np.random.Generator) -> list[tuple]:
@@ -33,25 +37,35 @@ def _shoot(renderer: Renderer, layout: Layout, rng: np.random.Generator) -> list
     return views
 
 
+def _render(photos: Sequence[np.ndarray], models: Sequence[Model], stems: Sequence[Path]) -> None:
+    renderer = Renderer()
+    for stem in stems:
+        builder, views = Builder(photos, models, np.random.default_rng(int(stem.name))), []
+        while len(views) < VIEWS:
+            views = _shoot(renderer, builder.layout(), builder.rng)
+        pixels, depths, K, poses = map(np.stack, zip(*views, strict=True))
+        unit = depths.max() / 65535
+        np.save(stem.with_suffix(".pixels.npy"), pixels)
+        np.save(stem.with_suffix(".depths.npy"), np.rint(depths / unit).astype(np.uint16))
+        with atomic_path(stem.with_suffix(".npz")) as path:  # last: it marks the scene as whole
+            np.savez(path, K=K, poses=poses, unit=unit)
+
+
 def render_scenes(
-    photos: Sequence[np.ndarray], models: Sequence[Model], folder: Path, count: int
-) -> Iterator[int]:
-    """Render those of `count` scenes that `folder` lacks, yielding how many there are so far.
+    photos: Sequence[np.ndarray],
+    models: Sequence[Model],
+    folder: Path,
+    count: int,
+    workers: int = 0,
+) -> None:
+    """Render those of `count` scenes that `folder` lacks, in `workers` processes or one.
 
     `photos` are uint8 grey textures. A scene depends only on them, the models and its number.
     """
     make_folder(folder)
-    renderer = Renderer()
-    for number in range(count):
-        stem = folder / f"{number:05}"
-        if not stem.with_suffix(".npz").exists():
-            builder, views = Builder(photos, models, np.random.default_rng(number)), []
-            while len(views) < VIEWS:
-                views = _shoot(renderer, builder.layout(), builder.rng)
-            pixels, depths, K, poses = map(np.stack, zip(*views, strict=True))
-            unit = depths.max() / 65535
-            np.save(stem.with_suffix(".pixels.npy"), pixels)
-            np.save(stem.with_suffix(".depths.npy"), np.rint(depths / unit).astype(np.uint16))
-            with atomic_path(stem.with_suffix(".npz")) as path:  # last: it marks the scene as whole
-                np.savez(path, K=K, poses=poses, unit=unit)
-        yield number + 1
+    stems = [folder / f"{k:05}" for k in range(count) if not (folder / f"{k:05}.npz").exists()]
+    workers = min(max(workers, 1), len(stems))
+    if stems:  # never in this process: Mesa's LLVM and PyTorch's crash together
+        with ProcessPoolExecutor(workers, get_context("spawn"), cv2.setNumThreads, (0,)) as pool:
+            shares = [stems[k::workers] for k in range(workers)]
+            list(pool.map(partial(_render, photos, models), shares))

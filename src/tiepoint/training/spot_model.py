@@ -4,15 +4,11 @@ Three stages refine a token per cell. Between them, each cell attends to its spo
 image; `matchers.cells` picks those. A fine stage then places each match within its cell.
 """
 
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tiepoint.matchers.attention import attend, attend_backward
-from tiepoint.matchers.cells import SHARPNESS, Spots
+from tiepoint.matchers.cells import SHARPNESS
 from tiepoint.training.model import Network
 
 WIDTH = 96
@@ -126,25 +122,6 @@ class Stage(nn.Module):
         return tokens, plain, queries * (SHARPNESS / 2)
 
 
-class SpotAttention(torch.autograd.Function):
-    """`attend` for a batch: queries (B, N, D), values (B, M, D), and the `Spots` of each image."""
-
-    @staticmethod
-    def forward(ctx: Any, queries: Tensor, values: Tensor, spots: list[Spots]) -> Tensor:
-        arrays = (x.detach().cpu().contiguous().numpy() for x in (queries, values))
-        ctx.inputs = [
-            (*pair, own.keys, own.priors) for *pair, own in zip(*arrays, spots, strict=True)
-        ]
-        ctx.read = np.stack([attend(*inputs) for inputs in ctx.inputs])
-        return torch.from_numpy(ctx.read).to(queries)
-
-    @staticmethod
-    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        rows = zip(ctx.inputs, ctx.read, slopes[0].cpu().contiguous().numpy(), strict=True)
-        found = zip(*(attend_backward(*inputs, *rest) for inputs, *rest in rows), strict=True)
-        return *(torch.from_numpy(np.stack(part)).to(slopes[0]) for part in found), None
-
-
 class Fine(nn.Module):
     """Compares a 5×5 window around each end of M matches, the second laid out along `affines`.
 
@@ -169,10 +146,8 @@ class Fine(nn.Module):
         )
 
     def _window(self, maps: Tensor, places: Tensor) -> Tensor:
-        size = torch._shape_as_tensor(maps)[2:].flip(0).to(places) * FINE_STRIDE
-        values = F.grid_sample(
-            maps + self.embed(maps), (places + 0.5) / size * 2 - 1, align_corners=False
-        )
+        axes = [(places[..., k] + 0.5) * (2 / FINE_STRIDE) / maps.shape[3 - k] - 1 for k in (0, 1)]
+        values = F.grid_sample(maps + self.embed(maps), torch.stack(axes, 3), align_corners=False)
         return values.permute(0, 2, 3, 1)
 
     def forward(

@@ -22,9 +22,9 @@ from tiepoint.training.pictures import Pictures
 from tiepoint.training.posed import posed_pair
 
 torch, onnx = pytest.importorskip("torch"), pytest.importorskip("onnx")
-export, model, recipe, spot_losses, spot_model = (
+batches, export, loop, model, recipe, spot_cells, spot_losses, spot_model = (
     pytest.importorskip(f"tiepoint.training.{name}")
-    for name in ("export", "model", "recipe", "spot_losses", "spot_model")
+    for name in "batches export loop model recipe spot_cells spot_losses spot_model".split()  # noqa: SIM905
 )
 PICTURES = Pictures([picture("left"), picture("astronaut")])
 IMAGE = normalize_contrast(grey("camera")[:256, 128:320] / np.float32(255))[None, None]
@@ -67,7 +67,7 @@ def test_int8_products_cannot_saturate_on_avx2():
 @pytest.mark.parametrize("seed", range(3))
 def test_samples_have_visible_correspondences(seed):
     sample = make_sample(PICTURES, np.random.default_rng(seed))
-    points = sample["points"][:, sample["valid"]]
+    points = sample["points"][:, np.flatnonzero(sample["valid"])]
     assert points.shape[1] > 50
     assert -3 < points.min() < points.max() < sample["images"].shape[-1] + 2  # with their jitter
 
@@ -84,24 +84,28 @@ def test_rendered_scenes_obey_their_pose(seed):
 
 
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("tiepoint.training.loop.CHECKPOINT_STEPS", 2)
-    whole = list(recipe.train_network(PICTURES, tmp_path / "whole", 4, batch=1))
-    for progress in recipe.train_network(PICTURES, tmp_path / "broken", 4, batch=1):
-        if progress.step == 3:
+    monkeypatch.setattr("tiepoint.training.loop.CHECKPOINT_SECONDS", 0)
+    whole = list(recipe.train_network(PICTURES, tmp_path / "whole", loop.Effort(4), batch=1))
+    for progress in recipe.train_network(PICTURES, tmp_path / "broken", loop.Effort(4), batch=1):
+        if progress.step == 2:
             break
-    resumed = list(recipe.train_network(PICTURES, tmp_path / "broken", 4, batch=1))
+    resumed = list(recipe.train_network(PICTURES, tmp_path / "broken", loop.Effort(4), batch=1))
     assert [now.step for now in resumed] == [3, 4]
     assert resumed[-1].loss == pytest.approx(whole[-1].loss, rel=1e-3)
     for other in ({"batch": 2}, {"scratch": True}, {"start": tmp_path / "whole"}):
         with pytest.raises(tiepoint.InputError, match="another run"):
-            list(recipe.train_network(PICTURES, tmp_path / "broken", 4, **{"batch": 1} | other))
+            list(
+                recipe.train_network(
+                    PICTURES, tmp_path / "broken", loop.Effort(4), **{"batch": 1} | other
+                )
+            )
 
 
 @pytest.mark.parametrize("name", ["net", "spot", "filter"])
 def test_the_command_fine_tunes_each_network(run, name):
     status, _, err = run("train", "--images", DATA, "--network", name, "--steps=2", "--batch=1")
     assert status == 0
-    assert err.count("validation score") == 2
+    assert err.count("validation score") == 3
     options = {"method": "net" if name == "filter" else name, "filter": "learned", "preset": "fast"}
     tuned, shipped = (tiepoint.match(LEFT, RIGHT, weights=w, **options) for w in ("weights", None))
     assert tuned.ok
@@ -119,17 +123,17 @@ def test_the_command_trains_on_frames_and_on_scenes(run):
     assert len(list(Path("tuned/labels").iterdir())) == 1
 
 
-def test_float_weights_from_before_the_residual_block_and_spots_backbone_open(tmp_path):
+def test_float_weights_from_before_the_context_block_and_spots_backbone_open(tmp_path):
     def store(network, name, without):
         state = {k: v.contiguous() for k, v in network.state_dict().items() if without not in k}
         recipe.save_file(state, tmp_path / name)
         return state
 
-    old = store(model.Network(), "network.safetensors", "deeper")
+    old = store(model.Network(), "network.safetensors", "context")
     store(spot_model.Spot(), "spot.safetensors", "backbone")
     backbone = recipe.load_network(tmp_path, "spot").backbone.eval()
     assert all(torch.equal(backbone.state_dict()[key], old[key]) for key in old)
-    assert not backbone.deeper(torch.randn(1, 192, 4, 4)).any()
+    assert not backbone.context(torch.randn(1, 192, 4, 4)).any()
 
 
 def test_held_out_pictures_are_not_trained_on():
@@ -138,27 +142,48 @@ def test_held_out_pictures_are_not_trained_on():
     assert sorted(training.photos + validation.photos) == list(range(25))
 
 
-def test_the_gradient_of_spot_attention_is_that_of_masked_full_attention():
-    torch.manual_seed(0)
-    queries, values = (
-        torch.nn.functional.normalize(torch.randn(1, 48, 16), dim=2).requires_grad_() for _ in "01"
-    )
-    own, other = (x.detach().numpy().reshape(6, 8, 16) for x in (queries, values))
-    spots = cells.find_spots(own, cells.dual_softmax(own, other)[0], other.shape, 3, 2)
-    priors = torch.zeros(48, 48).scatter_add(
-        1, torch.tensor(spots.keys).clamp(min=0).long(), torch.tensor(spots.priors)
-    )
-    logits = 5 * queries @ values.mT + priors.log()
-    shares = logits.softmax(2)
-    dense = torch.cat(
-        [shares @ values, logits.logsumexp(2, True) / 4, (shares * priors).sum(2, True)], 2
-    )
-    slopes = torch.randn(dense.shape)
-    sparse = spot_model.SpotAttention.apply(5 * queries, values, [spots])
-    for ours, theirs in zip(
-        *(torch.autograd.grad(x, (queries, values), slopes) for x in (sparse, dense)), strict=True
-    ):
-        assert torch.allclose(ours, theirs, atol=1e-4)
+def test_spots_steps_in_pytorch_equal_those_that_matching_runs():
+    views = (View(grey(n)[200:344, 300:508].copy(), None, np.eye(3)) for n in ("left", "right"))
+    pair = np.stack([network_maps(view, Weights()).coarse for view in views])
+    pair /= np.linalg.norm(pair, axis=3, keepdims=True)
+    exact = resolve("spot")[0].matcher._messages(list(pair), 10 * pair)
+    found = spot_cells.messages(torch.tensor(pair), torch.tensor(10 * pair))
+    # A near tie between two spots can fall either way, and changes a few cells.
+    assert np.quantile(np.abs(found.numpy() - np.vstack(exact)), 0.9) < 2e-3
+    coarse = cells.coarse_matches(*pair, 0.01)
+    index, kept = np.zeros((1, 18 * 26), int), np.zeros((1, 18 * 26), bool)
+    index[0, coarse.cells0], kept[0, coarse.cells0] = coarse.cells1, True
+    inputs = map(torch.tensor, (index, kept, coarse.cells0[None]))
+    assert np.allclose(spot_cells.local_affines(*inputs, (18, 26))[0], coarse.affines, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", [n for n, r in recipe.RECIPES.items() if r.static])
+def test_a_static_loss_needs_no_values_on_the_host(name):
+    chosen = recipe.RECIPES[name]
+    batch = batches.Batches(lambda rng: chosen.sample(PICTURES, rng), 1, 0)[0]
+    networks = [model.Network().eval()] * chosen.frozen_net + [chosen.build()]
+    with torch.profiler.profile() as profile:
+        chosen.loss(*networks, batch)[0].backward()
+    used = {event.key.removeprefix("aten::") for event in profile.key_averages()}
+    assert "convolution" in used
+    assert not used & {"lift_fresh", "nonzero"}
+
+
+def test_replayed_batches_hold_whole_pairs_and_take_in_new_ones():
+    def sample(rng):
+        return dict.fromkeys("ab", rng.random(2))
+
+    feed = batches.replayed(batches.Batches(sample, 8, 0), 0, 0, torch.device("cpu"), 2**16)
+    drawn = [next(feed) for _ in range(200)]
+    feed.close()
+    assert all(torch.equal(batch["a"], batch["b"]) and batch["a"].all() for batch in drawn)
+    assert len(torch.cat([batch["a"] for batch in drawn]).unique(dim=0)) > 64
+
+
+def test_a_run_ends_by_the_clock(tmp_path):
+    *_, last = recipe.train_network(PICTURES, tmp_path, loop.Effort(10**6, 1e-3), batch=1)
+    assert last.done == 1
+    assert (tmp_path / "network-float.onnx").exists()
 
 
 @torch.no_grad()

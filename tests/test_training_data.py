@@ -35,11 +35,7 @@ def likeness(scene):
 
 def test_rendered_views_agree_with_their_depth_and_pose(tmp_path):
     rendering = pytest.importorskip("tiepoint.training.rendering")
-    try:
-        rendering.Renderer()
-    except Exception as error:  # moderngl raises nothing narrower
-        pytest.skip(f"no OpenGL without a screen: {error}")
-    list(rendering.render_scenes([grey("camera"), grey("astronaut")], [], tmp_path, 1))
+    rendering.render_scenes([grey("camera"), grey("astronaut")], [], tmp_path, 1)
     (scene,) = RenderedScenes.inside(tmp_path)
     assert likeness(scene) > 0.7
     pair = scene_pair(scene, np.random.default_rng(0))

@@ -186,8 +186,8 @@ def aggregate(costs: np.ndarray, jumps: np.ndarray, step: int) -> np.ndarray:
     """
     height, width, count = costs.shape
     totals = costs.astype(np.uint16)
-    pitch = count + 16
-    paths = np.empty((2, width + 2, pitch), np.uint16)
+    pitch, slots = count + 16, width + height + 1
+    paths = np.empty((2, slots, pitch), np.uint16)
     for down in (1, 0):
         paths[:] = WALL
         paths[:, :, 8 : 8 + count] = 0
@@ -197,9 +197,11 @@ def aggregate(costs: np.ndarray, jumps: np.ndarray, step: int) -> np.ndarray:
                 # The two paths do not wait for each other, so the processor overlaps them.
                 for side in range(2):
                     x = width - 1 - j if side else j
-                    own = (side * (width + 2) + j + 1) * pitch + 8
+                    # Each row is stored one slot before the last, over what has been used.
+                    own = (side * slots + height - i + j) * pitch + 8
                     path_step(
-                        paths, own - pitch, own, own, costs, totals, (y * width + x) * count, count,
+                        paths, own - pitch, own + pitch, own, costs, totals,
+                        (y * width + x) * count, count,
                         step, jumps[0, y, x + side], jumps[1, y + 1 - down, x],
                     )  # fmt: skip
     return totals

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import PIL.Image
 import pytest
 import rasterio
 import rasterio.warp
-from scenes import about_centre, grey, noisy, warped
+from scenes import DATA, LEFT, RIGHT, about_centre, grey, noisy, warped
 from test_files import RPCS, UTM, save
 from test_register import error
 
@@ -120,6 +121,47 @@ def test_parts_without_tie_points_are_named_and_count(local):
     true = np.sqrt(np.square(found.warp(centres) - bend(centres)).sum(1).mean())
     assert true / 2 < found.rmse_px < true * 3
     assert found.rmse_px > 3 * local.rmse_px
+
+
+def stereo_misses(found, mirrored=False):
+    """px from the true disparity, at pixels that both views show."""
+    disparity = np.asarray(PIL.Image.open(DATA / "motorcycle_disparity.png"))[::5, ::5] / 32
+    rows, columns = np.nonzero((disparity > 0) & (disparity < np.arange(0, 741, 5)))
+    points = 5.0 * np.column_stack([columns, rows])
+    true = points - np.outer(disparity[rows, columns], (1, 0))
+    return np.hypot(*(found.warp(points) - (true * (-1, 1) + (740, 0) if mirrored else true)).T)
+
+
+@pytest.fixture(scope="module")
+def dense():
+    return tiepoint.register(LEFT, RIGHT)
+
+
+def test_steps_in_depth_get_a_dense_warp(dense, tmp_path):
+    assert (dense.model, dense.H) == ("dense", None)
+    assert (stereo_misses(dense) < 1).mean() > 0.8  # the local model has half of them
+    assert np.ma.median(np.abs(dense.resample(grey("right")).astype(int) - SCENE)) <= 3
+    xs, ys = np.array([-9, 3.3, 400, 800]), np.array([70.6, 499])
+    points = np.dstack(np.meshgrid(xs, ys)).reshape(-1, 2)
+    assert np.allclose(dense.warp.on_grid(xs, ys).reshape(2, -1).T, dense.warp(points))
+    assert np.nanmedian(np.abs(dense.warp.inverse(dense.warp(POINTS)) - POINTS)) < 1e-3
+    dense.save(tmp_path / "t.npz")
+    assert np.array_equal(Registration.load(tmp_path / "t.npz").warp(POINTS), dense.warp(POINTS))
+
+
+def test_a_dense_warp_of_a_reduced_mirror_image(monkeypatch):
+    monkeypatch.setattr("tiepoint.registration.fit.DENSE_AREA", 100_000)
+    found = tiepoint.register(SCENE, grey("right")[:, ::-1], model="dense")
+    assert (found.model, found.mirrored, found.warp.flow_frame[2]) == ("dense", True, 2)
+    assert np.median(stereo_misses(found, mirrored=True)) < 0.5
+
+
+@pytest.mark.parametrize(("degrees", "model"), [(0, "translation"), (100, "similarity")])
+def test_a_mirror_image_is_flipped_back(degrees, model):
+    H = about_centre(SCENE, degrees) @ affine(np.diag([-1, 1]), np.array([735, 4]))
+    found = tiepoint.register(SCENE, warped(SCENE, H))
+    assert (found.model, found.mirrored) == (model, True)
+    assert error(found, H) < 0.06
 
 
 def test_the_inverse_warp(local):

@@ -28,7 +28,8 @@ def register(
     moving: Moving,
     out: Annotated[Path | None, option("OUT", OUT_HELP, "--out", "-o")] = None,
     model: Annotated[
-        str, option("NAME", "auto, translation, rigid, similarity, affine, homography or local.")
+        str,
+        option("NAME", "auto, translation, rigid, similarity, affine, homography, local or dense."),
     ] = "auto",
     write: Write = "resampled",
     resampling: Resampling = "auto",

@@ -55,15 +55,18 @@ def choose_warp(
     trials = [(fit, choice) for fit in fitters if (choice := _validated(fit, apart))]
     if not trials:
         return None
+    return _validated(trials[first_unbeaten([choice.errors for _, choice in trials])][0], matches)
+
+
+def first_unbeaten(errors: Sequence[np.ndarray]) -> int:
+    """Of models with these (N,) `errors` at the same points, the first that none clearly beats."""
     # Measured against the best model's scatter, whatever the covariances claimed.
-    scatter = max(min(float(np.median(choice.errors)) for _, choice in trials), 0.3)
-    losses = [1 - agreement(choice.errors / (2 * scatter)) for _, choice in trials]
-    best = min(losses, key=np.sum)
-    for (fit, _), loss in zip(trials, losses, strict=True):
-        doubt = SIGNIFICANCE * np.std(loss - best) * np.sqrt(len(best))
-        if (loss - best).sum() <= max(doubt, MIN_GAIN * best.sum(), NEGLIGIBLE * len(best)):
-            return _validated(fit, matches)
-    return None
+    scatter = max(min(float(np.median(own)) for own in errors), 0.3)
+    losses = np.array([1 - agreement(own / (2 * scatter)) for own in errors])
+    excess, count = losses - min(losses, key=np.sum), losses.shape[1]
+    slight = max(MIN_GAIN * losses.sum(1).min(), NEGLIGIBLE * count)
+    doubt = SIGNIFICANCE * excess.std(1) * np.sqrt(count)
+    return int(np.argmax(excess.sum(1) <= np.maximum(doubt, slight)))
 
 
 def _validated(fit: Fitter, matches: Matches) -> Choice | None:

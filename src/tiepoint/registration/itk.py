@@ -16,7 +16,7 @@ OUTSIDE = 1e9  # px: the displacement of a point beyond a homography's horizon
 
 def write_transform(path: FilePath, warp: Warp) -> None:
     """As an affine transform in a .tfm file."""
-    if warp.fields or warp.model == "homography":
+    if warp.bent or warp.model == "homography":
         raise InputError(f"cannot write {path}: ITK's affine map cannot hold it; name it .mha")
     H = warp.H / warp.H[2, 2]
     lines = [

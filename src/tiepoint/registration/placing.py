@@ -47,7 +47,7 @@ def canvas(
     if extent == "union":
         outline = lattice((moving.size[0] + 1, moving.size[1] + 1), 20) - 0.5
         reach = np.vstack([reach, warp.inverse(outline)])
-        if warp.fields:  # where one folds, a few points have no inverse
+        if warp.bent:  # where one folds, a few points have no inverse
             reach = reach[np.isfinite(reach).all(1)]
         areas = np.prod(warp.size) + np.prod(moving.size) / zoom**2
         if not np.ptp(reach, axis=0).prod() < MAX_GROWTH * areas:

@@ -124,7 +124,7 @@ def _extrapolation(found: Registration, gaps: np.ndarray) -> np.ndarray:
     assert found.warp is not None
     every = slice(None, None, 1 + len(found.points0) // 400)
     points0, points1 = found.points0[every], found.points1[every]
-    flat = replace(found.warp, field=None)(points0)
+    flat = replace(found.warp, field=None, flow=None)(points0)
     departures = points1 - flat
     if found.warp.field is not None:
         departures -= transform(fit_affine(points0, departures), points0)

@@ -22,7 +22,7 @@ from tiepoint.pipeline.plan import Plan, plan_search
 from tiepoint.pipeline.prepare import prepare
 from tiepoint.registration import placing
 from tiepoint.registration.fit import Rough, fit_warp
-from tiepoint.registration.grid import georeferenced_guess, lattice, same_ground
+from tiepoint.registration.grid import fit_affine, georeferenced_guess, lattice, same_ground
 from tiepoint.registration.quality import Scenery
 from tiepoint.registration.resample import choose_method, one_page
 from tiepoint.registration.result import Registration
@@ -37,7 +37,7 @@ from tiepoint.registration.tiles import Look
 from tiepoint.registration.warp import MODELS, Warp, curved
 from tiepoint.registration.windows import Cutout, Source
 
-AUTO_MODELS = ("translation", "similarity", "affine", "homography", "local")
+AUTO_MODELS = ("translation", "similarity", "affine", "homography", "local", "dense")
 OVERVIEW_AREA = 2_500_000
 GUESS_MARGIN = 0.3  # of the overlap's side: how far the georeferencing may be off and still help
 
@@ -68,8 +68,8 @@ def register(
     Args:
         fixed, moving: Paths, PIL images or H×W[×C] arrays. Georeferencing is a first guess.
         out: A .tif, .png or .jpg file. It keeps the moving image's planes, bands and metadata.
-        model: translation, rigid, similarity, affine, homography, local, or auto for the
-            simplest that held-out tie points support.
+        model: translation, rigid, similarity, affine, homography, local, dense, or auto for
+            the simplest that held-out tie points support.
         write: resampled, on the fixed grid; or the pixels untouched, with a corrected geotransform
             or with gcps (ground control points).
         resampling: nearest, linear, cubic, lanczos, or auto: linear, and nearest for a palette.
@@ -84,7 +84,7 @@ def register(
     check_choice("model", model, ("auto", *MODELS))
     placing.check_options(write, extent, resolution)
     plan = plan_search(**options).without_files()
-    models: Sequence[str] = AUTO_MODELS if model == "auto" else (model,)
+    models: Sequence[str] = AUTO_MODELS if model == "auto" else [model]
     if write == "geotransform":
         models = [name for name in models if name in placing.AFFINE_MODELS]
         if not models:
@@ -143,7 +143,7 @@ def _find(fixed: Source, moving: Source, models: Sequence[str], plan: Plan) -> R
     )
     for way in ways:
         for verdict, rough in way(found, fixed, moving, models, plan):
-            found = fit_warp(verdict, fixed, moving, rough, models, plan.seed) if rough else verdict
+            found = fit_warp(verdict, fixed, moving, rough, models, plan) if rough else verdict
             if found:
                 return found
     return found
@@ -186,24 +186,45 @@ def _by_search(
 ) -> Iterator[tuple[Registration, Rough | None]]:
     """The search's verdict on each pair of overviews, with what it found if that is a match."""
     for cut0, cut1, guess in _overviews(fixed, moving):
-        images = parallel_map(prepare, (cut0.image, cut1.image))
-        to_cuts = np.linalg.inv(cut0.to_raster), np.linalg.inv(cut1.to_raster)
-        prior = plan.prior and plan.prior.transformed(*to_cuts)
-        alignment = replace(plan, prior=prior).search(images[0], images[1])
-        result, context = conclude(alignment, triangulate=False), alignment.context
-        verdict = replace(found, reason=result.reason, confidence=result.confidence)
-        if not result.ok:
-            yield verdict, None
-            continue
-        matches = alignment.matches[alignment.inliers].transformed(cut0.to_raster, cut1.to_raster)
-        won = zip(context.images, images, strict=True)
-        clean = not any(used is not image and used is image.uncleaned() for used, image in won)
-        filtered = clean and any(image.noise.kind in ("saltpepper", "stripes") for image in images)
-        look = Look(context.noise_sigma, context.inverted, clean, filtered)
-        shown = images if clean else [image.uncleaned() for image in images]
-        scenery = Scenery.of(shown, (cut0.to_raster, cut1.to_raster), matches)
-        pixel = float(scales(cut1.to_raster[:2, :2]))
-        yield verdict, Rough(matches, _base(guess, matches, found), pixel, look, scenery)
+        verdict, rough = _searched(found, cut0, cut1, guess, plan)
+        # Mirror images can pass for two views of a 3D scene, whose tie points no warp fits.
+        doubtful = rough and rough.relief and plan.prior is None
+        if rough and doubtful and _turned_over(rough.matches):
+            verdict, rough = replace(verdict, reason="the tie points lie as in a mirror"), None
+        yield verdict, rough
+        if doubtful:
+            verdict, rough = _searched(found, cut0, cut1.mirrored(), guess, plan)
+            if rough:
+                yield verdict, rough
+
+
+def _turned_over(matches: Matches) -> bool:
+    """Whether the matches' layout is mirrored where their patches are not, or the reverse."""
+    layout = determinants(fit_affine(matches.points0, matches.points1))
+    return bool(layout * np.median(determinants(matches.affines)) < 0)
+
+
+def _searched(
+    found: Registration, cut0: Cutout, cut1: Cutout, guess: np.ndarray | None, plan: Plan
+) -> tuple[Registration, Rough | None]:
+    images = parallel_map(prepare, (cut0.image, cut1.image))
+    to_rasters = cut0.to_raster, cut1.to_raster
+    prior = plan.prior and plan.prior.transformed(*map(np.linalg.inv, to_rasters))
+    alignment = replace(plan, prior=prior).search(images[0], images[1])
+    result, context = conclude(alignment, triangulate=False), alignment.context
+    verdict = replace(found, reason=result.reason, confidence=result.confidence)
+    if not result.ok:
+        return verdict, None
+    every = alignment.matches.transformed(*to_rasters)
+    matches, outliers = every[alignment.inliers], every[~alignment.inliers]
+    won = zip(context.images, images, strict=True)
+    clean = not any(used is not image and used is image.uncleaned() for used, image in won)
+    filtered = clean and any(image.noise.kind in ("saltpepper", "stripes") for image in images)
+    look = Look(context.noise_sigma, context.inverted, clean, filtered)
+    shown = images if clean else [image.uncleaned() for image in images]
+    scenery = Scenery.of(shown, to_rasters, matches)
+    pixel, base = float(scales(cut1.to_raster[:2, :2])), _base(guess, matches, found)
+    return verdict, Rough(matches, base, pixel, look, scenery, outliers, result.F is not None)
 
 
 def _base(guess: np.ndarray | None, matches: Matches, found: Registration) -> Warp:

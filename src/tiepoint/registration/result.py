@@ -75,7 +75,7 @@ class Registration:
     @property
     def H(self) -> np.ndarray | None:
         """(3, 3), with x_moving ~ H x_fixed. None for a warp that no matrix describes."""
-        return self.warp.H if self.warp and not self.warp.fields else None
+        return self.warp.H if self.warp and not self.warp.bent else None
 
     @property
     def mirrored(self) -> bool:

@@ -12,7 +12,7 @@ from tiepoint.geometry.models import Planar
 from tiepoint.geometry.polish import agreement, polish
 
 GLOBAL_MODELS = ("translation", "rigid", "similarity", "affine", "homography")
-MODELS = (*GLOBAL_MODELS, "local")
+MODELS = (*GLOBAL_MODELS, "local", "dense")
 RIDGE = 1e-4  # of the stiffness: lets the field fade where there are no points
 MIN_CURVATURE = 0.25  # px: with less, a plain matrix is worth more than the difference
 _ENTRIES = np.eye(9).reshape(9, 3, 3)
@@ -63,6 +63,22 @@ def _basis(points: np.ndarray, size: tuple[int, int], cells: int) -> tuple[np.nd
     return (down[:, :, None] * across[:, None]).reshape(len(points), -1), rows, columns
 
 
+def _neighbours(positions: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The (2, N) indices and weights that interpolate linearly among `count` samples."""
+    at = np.nan_to_num(positions).clip(0, count - 1)
+    low = at.astype(int)
+    return np.array([low, np.minimum(low + 1, count - 1)]), np.array([1 - at + low, at - low])
+
+
+def _on_lattice(values: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """(2, H, W) `values`, interpolated at each pair of their columns `xs` and rows `ys`."""
+    (columns, across), (rows, down) = map(_neighbours, (xs, ys), values.shape[:0:-1])
+    part = values[:, :, columns.min() : columns.max() + 1]
+    part = part[:, rows[0]] * down[0, :, None] + part[:, rows[1]] * down[1, :, None]
+    before, after = (part.take(side, 2) for side in columns - columns.min())
+    return before * across[0] + after * across[1]
+
+
 def mapped_grid(H: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
     """(2, len(ys), len(xs)): where `H` takes each pair of `xs` and `ys`; NaN past its horizon."""
     mapped = (H[:, :1] * xs + H[:, 2:])[:, None] + (H[:, 1:2] * ys)[..., None]
@@ -75,8 +91,10 @@ def mapped_grid(H: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
 class Warp:
     """x_moving = H x_fixed, plus smooth fields of offsets over a fixed image of `size`.
 
-    `field` is the local or the dense model's. `curvature` is what a change of CRS adds to an affine
-    map. Each is (2, rows, columns) B-spline coefficients in moving pixels, or None.
+    `field` is the local model's. `curvature` is what a change of CRS adds to an affine map. Each is
+    (2, rows, columns) B-spline coefficients in moving pixels, or None. The dense model adds `flow`,
+    (2, rows, columns) offsets that are interpolated linearly; `flow_frame` has the x and the y of
+    the first, and their spacing, in fixed pixels.
     """
 
     model: str
@@ -84,11 +102,18 @@ class Warp:
     size: tuple[int, int]
     field: np.ndarray | None = None
     curvature: np.ndarray | None = None
+    flow: np.ndarray | None = None
+    flow_frame: tuple[float, float, float] | None = None
 
     @property
     def fields(self) -> list[np.ndarray]:
-        """Those that there are."""
+        """The smooth ones that there are."""
         return [field for field in (self.field, self.curvature) if field is not None]
+
+    @property
+    def bent(self) -> bool:
+        """Whether there is more to it than `H`."""
+        return bool(self.fields) or self.flow is not None
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         """(N, 2) fixed pixels to moving pixels; NaN beyond a homography's horizon."""
@@ -96,13 +121,19 @@ class Warp:
         moved = _in_front(self.H, points)
         for field in self.fields:
             moved += _field_at(field, self.size, points)
+        if self.flow is not None and self.flow_frame:
+            x, y = ((points - self.flow_frame[:2]) / self.flow_frame[2]).T
+            columns, across = _neighbours(x, self.flow.shape[2])
+            rows, down = _neighbours(y, self.flow.shape[1])
+            around = self.flow[:, rows[:, None], columns[None]]
+            moved += np.einsum("kijn,in,jn->nk", around, down, across)
         return moved
 
     def inverse(self, points: np.ndarray) -> np.ndarray:
         """(N, 2) moving pixels to fixed pixels; NaN where no fixed pixel leads."""
         points = np.asarray(points, float)
         back = _in_front(np.linalg.inv(self.H), points)
-        rows = np.arange(len(points) if self.fields else 0)
+        rows = np.arange(len(points) if self.bent else 0)
         for step in range(NEWTON_STEPS):
             misses = points[rows] - self(back[rows])
             far = np.hypot(*misses.T) > 1e-6
@@ -122,27 +153,27 @@ class Warp:
             across, columns = _splines(xs, self.size[0], field.shape[2])
             down, rows = _splines(ys, self.size[1], field.shape[1])
             mapped += down @ field[:, rows, columns] @ across.T
+        if self.flow is not None and self.flow_frame:
+            left, top, step = self.flow_frame
+            mapped += _on_lattice(self.flow, (xs - left) / step, (ys - top) / step)
         return mapped
 
     def inverse_on_grid(self, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
         """The same for the inverse, and for evenly spaced `xs` and `ys`."""
-        if not self.fields:
+        if not self.bent:
             return mapped_grid(np.linalg.inv(self.H), xs, ys)
-        few = [np.linspace(v[0], v[-1], -(-len(v) // INVERSE_SPACING) + 1) for v in (xs, ys)]
+        spacing = INVERSE_SPACING if self.flow is None else INVERSE_SPACING // 2
+        few = [np.linspace(v[0], v[-1], -(-len(v) // spacing) + 1) for v in (xs, ys)]
         back = self.inverse(np.stack(np.meshgrid(*few), 2).reshape(-1, 2))
-        back = back.T.reshape(2, len(few[1]), len(few[0]))
-        for axis, count in ((1, len(ys)), (2, len(xs))):
-            at = np.linspace(0, back.shape[axis] - 1, count)
-            low = np.minimum(at.astype(int), back.shape[axis] - 2)
-            share = (at - low)[:, None] if axis == 1 else at - low
-            back = back.take(low, axis) * (1 - share) + back.take(low + 1, axis) * share
-        return back
+        at = (np.linspace(0, len(own) - 1, len(v)) for own, v in zip(few, (xs, ys), strict=True))
+        return _on_lattice(back.T.reshape(2, len(few[1]), len(few[0])), *at)
 
     def slopes(self, points: np.ndarray) -> np.ndarray:
-        """The (N, 2, 2) derivative at (N, 2) fixed pixels."""
+        """The (N, 2, 2) derivative at (N, 2) fixed pixels, without the flow, which has steps."""
         if not self.fields:
             return jacobians(self.H, points)
-        return np.stack([self(points + step) - self(points - step) for step in np.eye(2) / 2], 2)
+        own = replace(self, flow=None)
+        return np.stack([own(points + step) - own(points - step) for step in np.eye(2) / 2], 2)
 
     def errors(self, matches: Matches) -> np.ndarray:
         """(N,), in standard deviations."""

@@ -39,6 +39,13 @@ class Cutout:
     image: Image
     to_raster: np.ndarray
 
+    def mirrored(self) -> "Cutout":
+        """Flipped left to right."""
+        pixels, valid = self.image.pixels, self.image.valid
+        image = Image(cv2.flip(pixels, 1), None if valid is None else cv2.flip(valid, 1))
+        flip = affine(np.diag([-1.0, 1]), np.array([self.image.size[0] - 1, 0]))
+        return Cutout(image, self.to_raster @ flip)
+
     def straightened(self, linear: np.ndarray) -> "Cutout":
         """Resampled, in grey, under the 2×2 map `linear` from the raster's pixels."""
         pixels = self.image.pixels

@@ -162,6 +162,7 @@ def test_a_static_loss_needs_no_values_on_the_host(name):
     chosen = recipe.RECIPES[name]
     batch = batches.Batches(lambda rng: chosen.sample(PICTURES, rng), 1, 0)[0]
     networks = [model.Network().eval()] * chosen.frozen_net + [chosen.build()]
+    chosen.loss(*networks, batch)  # as `fit` does, so that tables are cached before it records
     with torch.profiler.profile() as profile:
         chosen.loss(*networks, batch)[0].backward()
     used = {event.key.removeprefix("aten::") for event in profile.key_averages()}

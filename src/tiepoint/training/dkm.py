@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tiepoint.core.atomic import atomic_path
-from tiepoint.features.contrast import normalize_contrast
 from tiepoint.matchers.dkm import REFINER_FILES
 from tiepoint.matchers.warps import CONTEXT, STAGES, Stage, cell_centres
 from tiepoint.training import warps
 from tiepoint.training.export import Samples, to_onnx
+from tiepoint.training.losses import run_network
 from tiepoint.training.model import Network
-from tiepoint.training.pairs import draw_pair, sensed
+from tiepoint.training.pairs import draw_pair, sensed, stored
 from tiepoint.training.pictures import Pictures
 from tiepoint.training.scenes import smooth_noise
 
@@ -106,7 +106,7 @@ def dkm_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.nda
         bend = np.dstack([smooth_noise(rng, SIDE, 3) for _ in "xy"]) * float(rng.uniform(2, 8))
         source = cell_centres(bend.shape, 1) + bend
         images[0] = cv2.remap(images[0], source, None, cv2.INTER_CUBIC, None, cv2.BORDER_REFLECT)
-    sample = {"images": np.stack([normalize_contrast(view) for view in sensed(images, rng)])}
+    sample = {"images": stored(sensed(images, rng), np.zeros(0))["images"]}
     for stride in (8, 4):
         cells = cell_centres((SIDE // stride,) * 2, stride)
         starts = cells if bend is None else cells + _read(bend, cells), cells
@@ -129,8 +129,9 @@ def dkm_loss(backbone: Network, network: Dkm, batch: dict[str, Tensor]) -> tuple
     As in the paper, no gradient passes between stages. Each pays for its endpoint error and its
     certainty, and here also for the likelihood of the true place in its window.
     """
+    _, *maps, _ = (both.detach().unflatten(0, (-1, 2)) for both in run_network(backbone, batch))
+    fine, coarse = (both.transpose(0, 1).flatten(0, 1) for both in maps)
     batch = {key: values.transpose(0, 1).flatten(0, 1) for key, values in batch.items()}
-    _, fine, coarse, _ = backbone(batch["images"][:, None].float())
     ours = warps.cell_features(fine.permute(0, 2, 3, 1), coarse.permute(0, 2, 3, 1), 2)
     theirs = {stride: own.roll(len(own) // 2, 0) for stride, own in ours.items()}
     warp, logits = warps.global_warp(ours[8], theirs[8])

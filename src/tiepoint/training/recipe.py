@@ -17,11 +17,13 @@ from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.digests import file_digest
 from tiepoint.core.errors import InputError, check_choice
 from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights, write_manifest
+from tiepoint.dense.learned import DESCRIBER_FILE, MENDER_FILE
 from tiepoint.features import aslfeat
 from tiepoint.features.network import FLOAT_NETWORK_FILE, NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.matchers import spot
-from tiepoint.training import export, outliers
+from tiepoint.matchers.dkm import REFINER_FILES
+from tiepoint.training import dense, dkm, export, outliers
 from tiepoint.training.aslfeat import Heads, aslfeat_loss
 from tiepoint.training.batches import Batches
 from tiepoint.training.loop import Effort, Loss, Progress, fit, validate
@@ -84,6 +86,25 @@ RECIPES = {
         ("aslfeat.safetensors", aslfeat.SHAPES_FILE, aslfeat.DESCRIPTORS_FILE, aslfeat.PEAKS_FILE),
         4,
         frozen_net=True,
+        static=True,
+    ),
+    "dkm": Recipe(
+        dkm.Dkm,
+        dkm.dkm_sample,
+        dkm.dkm_loss,
+        dkm.export_dkm,
+        ("dkm.safetensors", *REFINER_FILES),
+        2,
+        frozen_net=True,
+        static=True,
+    ),
+    "dense": Recipe(
+        dense.DenseNetworks,
+        dense.dense_sample,
+        dense.dense_loss,
+        dense.export_dense,
+        ("dense.safetensors", DESCRIBER_FILE, MENDER_FILE),
+        4,
         static=True,
     ),
     "filter": Recipe(

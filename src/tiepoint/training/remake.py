@@ -22,7 +22,14 @@ from tiepoint.training.rendering import render_scenes
 from tiepoint.training.sequences import load_scenes
 
 # The steps of each run, and the pairs of a step.
-RUNS = {"net": (40_000, 96), "spot": (10_000, 32), "aslfeat": (4000, 48), "filter": (2000, 1)}
+RUNS = {
+    "net": (40_000, 96),
+    "spot": (10_000, 32),
+    "aslfeat": (4000, 48),
+    "dkm": (8000, 8),
+    "dense": (20_000, 16),
+    "filter": (2000, 1),
+}
 SCENES, TRIALS = 4000, 1200
 SHARES = (0.22, 0.06, 0.2, 0.52)  # of reliefs, aligned pairs, real scenes and rendered ones
 # Whole sites, since two folders of one site can show the same surfaces.

@@ -15,6 +15,8 @@ from tiepoint.dense.guide import Window
 from tiepoint.training.scenes import smooth_noise
 
 BORDER = 0.2  # of the width: how far the layers reach beyond the first view
+STEEP = 0.4  # px of parallax per px, as on a floor
+CHANGED = 0.04  # the share of wild layers that show something else in the second view
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,7 @@ def layered(
 ) -> Layered:
     """`count` layers of RGB `photos` at depths from 1 to 4. A share, `faint`, has little texture.
 
-    A `wild` scene, for a sideways `t`, has ragged layers that are steep, curved or glossy.
+    A `wild` scene, for a sideways `t`, has ragged layers that are steep, curved, glossy or changed.
     """
     K = np.array([[size[0], 0, (size[0] - 1) / 2], [0, size[0], (size[1] - 1) / 2], [0, 0, 1]])
     border, grid = round(BORDER * size[0]), Window(0, size[::-1]).pixels
@@ -90,7 +92,9 @@ def layered(
     for k, middle in enumerate([0.25, *np.sort(rng.uniform(0.26, 1, count - 1))]):
         texture = _texture(photos[int(rng.integers(len(photos)))], rng, side, faint)
         alpha = _outline(rng, side, wild) if k else np.ones((side, side), np.float32)
-        slant = 0.6 * (rng.choice([0.1, 1, 1, 1 / middle]) if wild else 1)
+        steep = STEEP / np.linalg.norm(t) / middle
+        slant = rng.choice([0.06, 0.6, 0.6, 0.6, 0.3 * steep, steep]) if wild else 0.6
+        changed = wild and rng.random() < CHANGED
         plane = np.append(rng.uniform(-slant, slant, 2), 1) * middle @ np.linalg.inv(K)
         H, first = np.eye(3) + np.outer(K @ t, plane), grid
         if wild and rng.random() < 0.6:
@@ -104,6 +108,8 @@ def layered(
         sources = (first, to_texture), (grid, to_texture @ np.linalg.inv(H))
         for view, (pixels, back) in enumerate(sources):
             at = cv2.perspectiveTransform(pixels, back)
+            if view and changed:
+                texture = cv2.flip(texture, -1)
             colours, cover = (
                 cv2.remap(values, at, None, how, None, cv2.BORDER_REFLECT)
                 for values, how in ((texture, cv2.INTER_CUBIC), (alpha, cv2.INTER_LINEAR))
@@ -112,7 +118,7 @@ def layered(
                 gloss = smooth_noise(rng, max(size), int(rng.integers(2, 16))) * rng.uniform(0, 10)
                 colours += gloss[: size[1], : size[0], None]
             images[view] = cv2.blendLinear(colours, images[view], cover, 1 - cover)
-            owners[view][cover > 0.5] = k
+            owners[view][cover > 0.5] = 255 if view and changed else k
         own = (owners[0] == k).view(np.uint8)
         cv2.copyTo(there, own, places)
         cv2.copyTo(cv2.transform(grid, plane[None]), own, nearness)

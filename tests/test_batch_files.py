@@ -27,9 +27,9 @@ QUICK = {"workers": 1, "max_points": 600}
 
 
 @pytest.fixture
-def old(tmp_path):
-    """Two small photos, and the output of release 0.2.0."""
-    shutil.unpack_archive(DATA / "batch_0.2.0.zip", tmp_path)
+def old(request, tmp_path):
+    """Two small photos, and the output of an earlier release: by default 0.2.0."""
+    shutil.unpack_archive(DATA / f"batch_{getattr(request, 'param', '0.2.0')}.zip", tmp_path)
     return tmp_path / "photos", tmp_path / "out"
 
 
@@ -48,7 +48,8 @@ def modelled(built, tmp_path):
     return tmp_path / "copy" / "in", tmp_path / "copy" / "out"
 
 
-def test_a_store_of_0_2_0_opens_whole_and_its_folder_is_still_ours(old):
+@pytest.mark.parametrize("old", ["0.1.0", "0.2.0"], indirect=True)
+def test_an_earlier_releases_store_opens_whole_and_its_folder_is_still_ours(old):
     photos, out = old
     pieces = {}
     for path in out.glob("store/*/*/*.npz"):
@@ -65,6 +66,8 @@ def test_a_store_of_0_2_0_opens_whole_and_its_folder_is_still_ours(old):
     assert np.abs(np.abs(table[:, :2] - table[:, 2:4]) - [9, 6]).mean() < 0.2
     before = {path: path.read_bytes() for path in out.glob("store/*/*/*")}
     assert tiepoint.batch(photos, out, workers=1).matched == 1
+    # Its pieces came from other networks, so they stay as they are beside the new ones.
+    assert len(list(out.glob("store/pairs/*/*"))) > 1
     assert all(path.read_bytes() == data for path, data in before.items())
 
 

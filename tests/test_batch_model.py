@@ -225,12 +225,19 @@ def test_added_photos_continue_the_model_and_are_localized_with_its_camera(arc, 
     assert np.abs(new - old).max() < 0.01 * np.ptp(old, axis=0).max()
 
 
-def test_a_mirror_image_is_left_out(copied, tmp_path):
-    photos, out = copied
-    cv2.imwrite(photos / "selfie.jpg", cv2.imread(photos / "2.jpg")[:, ::-1])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_a_mirror_image_is_left_out_and_is_not_localized(tmp_path, symmetric):
+    photos, out = tmp_path / "in", tmp_path / "out"
+    photograph(photos, NAMES[:5], symmetric=symmetric)
+    cv2.imwrite(photos / "1.jpg", cv2.imread(photos / "1.jpg")[:, ::-1])
     summary = tiepoint.batch(photos, out, **QUICK)
-    assert (summary.images, summary.models) == (6, [6])
-    assert "mirror image" in summary.skipped["selfie.jpg"]
+    assert (summary.images, summary.models) == (4, [4])
+    assert "mirror image" in summary.skipped["1.jpg"]
+    queries = [photos / "1.jpg", photos / "3.jpg"]
+    flipped, plain = tiepoint.localize(
+        out / "sparse", photos, queries, cache=out / "store", workers=1
+    )
+    assert (flipped.ok, "mirror image" in flipped.reason, plain.ok) == (False, True, True)
 
 
 def test_a_camera_that_moves_straight_ahead_gets_a_model(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tiepoint import InputError
+from tiepoint.collection.mirrors import odd_ones_out
 from tiepoint.collection.pairs import choose_pairs, components, read_pair_list, video_pairs
 from tiepoint.collection.poses import Pose, read_intrinsics, read_poses, shares_within
 from tiepoint.collection.retrieval import Signatures, similarities
@@ -49,6 +50,13 @@ def test_components_equal_the_transitive_closure(seed):
     reach = np.eye(30, dtype=bool)
     reach[pairs[:, 0], pairs[:, 1]] = reach[pairs[:, 1], pairs[:, 0]] = True
     assert np.array_equal(components(30, pairs), np.linalg.matrix_power(reach, 30).argmax(1))
+
+
+def test_the_heavier_links_decide_which_images_are_mirrored():
+    chain = [(9, 0, 1, False), (9, 1, 2, False), (9, 3, 4, False), (5, 2, 3, False)]
+    assert odd_ones_out(6, [*chain, (4, 0, 4, True)]) == []
+    assert odd_ones_out(6, [*chain, (6, 0, 4, True)]) == [3, 4]
+    assert odd_ones_out(5, [(1, 1, 0, True), (1, 2, 3, True), (1, 2, 4, True)]) == [1, 2]
 
 
 @pytest.mark.parametrize("seed", range(3))

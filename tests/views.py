@@ -15,26 +15,31 @@ CAMERA = Camera(600, 600, 239.5, 239.5)
 
 
 @cache
-def _relief():
+def _relief(symmetric=False):
     albedo = cv2.resize(picture("left"), (800, 800), interpolation=cv2.INTER_CUBIC)
-    return Scene(albedo, 35 * smooth_noise(np.random.default_rng(1), 800, 6))
+    heights = 35 * smooth_noise(np.random.default_rng(1), 800, 6)
+    if symmetric:  # in bands, as a façade is between its shadows and signs
+        rows = np.arange(800) % 120 < 40
+        albedo[rows, 400:] = albedo[rows, 399::-1]
+        heights[:, 400:] = heights[:, 399::-1]
+    return Scene(albedo, heights)
 
 
-def view(R, eye):
+def view(R, eye, symmetric=False):
     """The relief, which spans 800 units of x and y about z = 0, as CAMERA sees it from `eye`; and
     the (x, y, height) that each pixel shows."""
-    H = CAMERA.K @ np.column_stack([R[:, :2], -R @ eye])
-    surface = cast_rays(_relief(), Viewpoint(H, eye[:2] / -eye[2], 1 / -eye[2]), SIDE)
-    return cv2.remap(_relief().albedo, surface[..., :2].copy(), None, cv2.INTER_CUBIC), surface
+    H, scene = CAMERA.K @ np.column_stack([R[:, :2], -R @ eye]), _relief(symmetric)
+    surface = cast_rays(scene, Viewpoint(H, eye[:2] / -eye[2], 1 / -eye[2]), SIDE)
+    return cv2.remap(scene.albedo, surface[..., :2].copy(), None, cv2.INTER_CUBIC), surface
 
 
-def photograph(folder, names, depths=None):
+def photograph(folder, names, depths=None, symmetric=False):
     """Write views of one relief, from along an arc. Returns each one's (R, t), world to camera."""
     poses = {}
     for name, angle in zip(names, np.linspace(-0.3, 0.3, len(names)), strict=True):
         R = cv2.Rodrigues(np.array([0.12 * np.cos(20 * angle), angle, angle / 3]))[0]
         eye = np.array([400 + 150 * angle, 400 + 40 * np.sin(30 * angle), 0]) - 560 * R[2]
-        pixels, surface = view(R, eye)
+        pixels, surface = view(R, eye, symmetric)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         PIL.Image.fromarray(pixels).save(folder / name, quality=95)
         if depths is not None:

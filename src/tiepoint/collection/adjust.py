@@ -1,5 +1,6 @@
 """Bundle adjustment of a mapped model, and what it tells about the cameras."""
 
+from collections.abc import Callable
 from copy import copy
 
 import numpy as np
@@ -80,24 +81,25 @@ def contradiction(model: pycolmap.Reconstruction) -> str | None:
     )
 
 
-def with_own_cameras(model: pycolmap.Reconstruction) -> pycolmap.Reconstruction:
-    """A copy in which each image has a camera of its own, under its own id."""
+def with_own_cameras(
+    model: pycolmap.Reconstruction, keypoints_of: Callable[[int], np.ndarray]
+) -> pycolmap.Reconstruction:
+    """A copy in which each image has a camera of its own, under its own id. `keypoints_of` gives
+    that id's (N, 2) keypoints, which the model is slow to."""
     split = pycolmap.Reconstruction()
     for number in model.reg_image_ids():
         image = model.images[number]
         camera = copy(model.cameras[image.camera_id])
         camera.camera_id = number
         split.add_camera_with_trivial_rig(camera)
-        points = np.array([point.xy for point in image.points2D])
-        own = pycolmap.Image(image.name, points, number, number)
+        own = pycolmap.Image(image.name, keypoints_of(number), number, number)
         split.add_image_with_trivial_frame(own, image.cam_from_world())
     for point in model.points3D.values():
         split.add_point3D(point.xyz, point.track)
     return split
 
 
-def has_one_lens(model: pycolmap.Reconstruction) -> bool:
+def has_one_lens(model: pycolmap.Reconstruction, keypoints_of: Callable[[int], np.ndarray]) -> bool:
     """Whether a model with one camera fits about as well as with a camera for each image."""
-    return _error(_solved(with_own_cameras(model), adjustment(False))) > CLEARLY_BETTER * _error(
-        model
-    )
+    apart = _solved(with_own_cameras(model, keypoints_of), adjustment(False))
+    return _error(apart) > CLEARLY_BETTER * _error(model)

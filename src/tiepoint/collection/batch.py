@@ -8,6 +8,7 @@ import numpy as np
 
 from tiepoint.collection.frames import extract_keyframes
 from tiepoint.collection.graph import Graph, Progress, describe_all, stored_signatures
+from tiepoint.collection.mirrors import REASON, mirror_images
 from tiepoint.collection.pairs import MODES, choose_pairs, read_pair_list, video_pairs
 from tiepoint.collection.photos import COPIES, Photo, find_photos, hloc_pair, picture_names
 from tiepoint.collection.summary import Summary
@@ -125,12 +126,12 @@ def batch(
                     graph = turning
                     notes.append("the camera stood still, so only what moves was matched")
 
-            mirrors = graph.mirror_images()
-            for image, other in mirrors.items():
-                skipped[graph.photos[image].name] = (
-                    f"{graph.photos[image].name!r} is a mirror image of the scene in"
-                    f" {graph.photos[other].name!r}: flip it back"
-                )
+            mirrors = []
+            if not video:
+                signatures = stored_signatures(job, graph.photos, folder.scratch)
+                mirrors = mirror_images(graph, signatures, crew, report)
+            for name in (graph.photos[image].name for image in mirrors):
+                skipped[name] = f"{name!r} {REASON}"
             graph = graph.select([i for i in range(len(graph.photos)) if i not in mirrors])
             _check_enough(len(graph.photos), skipped)
             delivery = Delivery(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ FIRST_TRIES = 5  # partners that a thrifty search begins with
 STRONG_PARTNERS, STRONG_TIE_POINTS = 3, 100  # with so many such pairs, an image needs no more
 STILL_SHARE = 0.3  # of a pair's tie points: if more did not move, neither did the camera
 SECOND_TRIES = 3  # full searches for each image that a glance leaves poorly connected
+KEPT_IN_MEMORY = 500  # pairs' records, of about 30 KB
 
 Progress = Callable[[str, int, int], None]
 
@@ -50,12 +52,7 @@ def describe_all(
 
 def stored_signatures(job: Job, photos: Sequence[Photo], scratch: Path) -> Signatures:
     """Of described photos, in a temporary file in the folder `scratch`."""
-
-    def read(photo: Photo) -> np.ndarray:
-        with job.store.read("photo", job.photo_key(photo)) as stored:
-            return stored["signature"]
-
-    return Signatures(map(read, photos), scratch)
+    return Signatures(map(job.signature, photos), scratch)
 
 
 class Graph:
@@ -70,6 +67,14 @@ class Graph:
         self.counts = np.zeros(len(pairs), int)
         self.tried, self.thorough, self.mirrored, self.still = np.zeros((4, len(pairs)), bool)
         self.matched = np.zeros(len(pairs), bool)
+        self.supports, self.agreements = np.zeros((2, len(pairs)))  # as in the verdict's evidence
+
+        @lru_cache(KEPT_IN_MEMORY)
+        def read(key: str) -> dict[str, Any]:
+            with job.store.read("pair", key) as stored:
+                return stored
+
+        self._read = read
 
     def _photos(self, pair: int) -> tuple[Photo, Photo]:
         return self.photos[self.pairs[pair, 0]], self.photos[self.pairs[pair, 1]]
@@ -80,8 +85,7 @@ class Graph:
 
     def record(self, pair: int) -> dict[str, Any]:
         """What `match_pairs` stored."""
-        with self.job.store.read("pair", self.key(pair)) as stored:
-            return stored
+        return self._read(self.key(pair))
 
     def link(self, pair: int, source: int) -> Link:
         """A matched pair, as leading from its image `source` to the other."""
@@ -154,7 +158,8 @@ class Graph:
             record = self.record(pair)
             table, unit = record["table"], view_unit(self.facts[self.pairs[pair, 1]]["size"])
             unmoved = np.hypot(*(table[:, :2] - table[:, 2:4]).T) < unit / 2
-            self.counts[pair], self.mirrored[pair] = len(table), record.get("mirrored", False)
+            self.counts[pair], self.mirrored[pair] = len(table), record["mirrored"]
+            self.supports[pair], self.agreements[pair] = record["support"], record["agreement"]
             self.still[pair] = unmoved.sum() > STILL_SHARE * len(table)
         self.matched = (self.counts >= MIN_TIE_POINTS) & ~self.mirrored
 
@@ -170,16 +175,6 @@ class Graph:
         """Whether the camera did not move in most of the matched pairs."""
         return bool(self.still[self.matched].sum() > self.matched.sum() / 2)
 
-    def mirror_images(self) -> dict[int, int]:
-        """The images of each group that mirrors a larger one, each with an image of that one."""
-        labels, found = self.labels(), dict[int, int]()
-        sizes = np.bincount(labels)
-        for ends in self.pairs[self.mirrored].tolist():
-            kept, mirror = sorted(ends, key=lambda image: (-sizes[labels[image]], labels[image]))
-            if labels[kept] != labels[mirror]:
-                found |= dict.fromkeys(np.flatnonzero(labels == labels[mirror]).tolist(), kept)
-        return found
-
     def select(self, images: Sequence[int]) -> "Graph":
         """With these images only, in this order, and the pairs between them that were tried."""
         numbers = np.full(len(self.photos), -1)
@@ -189,7 +184,8 @@ class Graph:
         graph.photos = [self.photos[i] for i in images]
         graph.facts = [self.facts[i] for i in images]
         graph.ranks, graph.pairs = self.ranks[list(images)], numbers[self.pairs[kept]]
-        for name in ("counts", "tried", "thorough", "mirrored", "still", "matched"):
+        flags = "tried", "thorough", "mirrored", "still", "matched"
+        for name in (*flags, "counts", "supports", "agreements"):
             setattr(graph, name, getattr(self, name)[kept])
         return graph
 

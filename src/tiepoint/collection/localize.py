@@ -10,6 +10,7 @@ from typing import Unpack
 import numpy as np
 
 from tiepoint.collection.graph import Progress, describe_all, stored_signatures
+from tiepoint.collection.mirrors import BETTER, FLAWLESS, REASON, glance_flipped
 from tiepoint.collection.photos import Photo, colmap_name, find_photos
 from tiepoint.collection.poses import Pose, read_intrinsics
 from tiepoint.collection.retrieval import similarities
@@ -19,7 +20,8 @@ from tiepoint.core.atomic import make_folder
 from tiepoint.core.errors import InputError, check_count
 from tiepoint.core.image import CameraLike
 from tiepoint.core.options import FilePath, SearchOptions, takes_options
-from tiepoint.core.transforms import determinants, transform
+from tiepoint.core.transforms import transform
+from tiepoint.geometry.verdict import Evidence
 from tiepoint.io.colmap import load_pycolmap, read_model
 from tiepoint.io.lines import plain_name
 from tiepoint.matchers.guided import extended
@@ -129,7 +131,7 @@ def localize(
                 sizes = ["{}×{}".format(*s) for s in (size, file_size(known))]
                 pose = Pose(name, f"its intrinsics are for {sizes[0]} pixels, but it is {sizes[1]}")
             elif mirrors:
-                pose = Pose(name, "it is a mirror image of the scene: flip it back")
+                pose = Pose(name, f"it {REASON}")
             else:
                 pose = resect(
                     name,
@@ -161,17 +163,18 @@ def sightings(
     The model's keypoints need not be ours: the tie points near one say where to align its patch.
     """
     points, ids = [np.zeros((0, 2))], [np.zeros(0, np.int64)]
-    direct = mirrored = 0
+    rival, best, mirrored = None, Evidence(), []
     for thorough in (False, True):
         for reference in references[: FULL_SEARCHES if thorough else None]:
             alignment = search_pair(job, reference.photo, query, thorough)
-            anchors = alignment.tie_points
+            anchors, evidence = alignment.tie_points, alignment.verdict.evidence
             if alignment.verdict.related < 0.5 or not len(anchors):
                 continue
-            if (determinants(anchors.affines) < 0).all():
-                mirrored += len(anchors)
+            if alignment.context.mirrored:
+                mirrored.append((evidence.support, evidence.agreement))
                 continue
-            direct += len(anchors)
+            if evidence.support > best.support:
+                rival, best = reference.photo, evidence
             guesses, distances = extended(anchors, reference.points)
             near = distances < REACH_PER_DIAGONAL * np.hypot(*alignment.context.first.size)
             near &= ~np.isin(reference.ids, np.concatenate(ids))
@@ -184,4 +187,7 @@ def sightings(
                 break
         if sum(map(len, ids)) > ENOUGH:
             break
-    return np.concatenate(points), np.concatenate(ids), mirrored > direct
+    if best.agreement <= FLAWLESS:
+        mirrored.append(glance_flipped(job, query, [r.photo for r in references], rival)[1:])
+    flip = any(s > BETTER * best.support and agreed > best.agreement for s, agreed in mirrored)
+    return np.concatenate(points), np.concatenate(ids), flip

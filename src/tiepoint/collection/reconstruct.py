@@ -80,6 +80,9 @@ def reconstruct(
     def placed() -> None:
         report("reconstructing", min(next(done), total), total)
 
+    def keypoints_of(number: int) -> np.ndarray:
+        return colmap_points(tracks, number - 1).astype(float)
+
     def models(sharing: str) -> tuple[list[pycolmap.Reconstruction], list[Start]]:
         write_database(database := scratch / f"{sharing}.db", tracks, sharing, matches_of)
         best: list[pycolmap.Reconstruction] = []
@@ -95,10 +98,11 @@ def reconstruct(
     unknown = not (fixed or earlier or any(facts["focal"] for facts in graph.facts))
     as_one = cameras == "auto" and alike and unknown
     found, starts = models("one" if as_one else cameras)
-    if as_one and starts and not (_sizes(found) >= [ENOUGH * possible] and has_one_lens(found[0])):
+    one_lens = as_one and bool(found) and has_one_lens(found[0], keypoints_of)
+    if as_one and starts and not (_sizes(found) >= [ENOUGH * possible] and one_lens):
         apart, _ = models(cameras)
         sizes = _sizes(apart)[:1], _sizes(found)[:1]
-        if sizes[0] > sizes[1] or (sizes[0] == sizes[1] != [] and not has_one_lens(found[0])):
+        if sizes[0] > sizes[1] or (sizes[0] == sizes[1] != [] and not one_lens):
             found, as_one = apart, False
     if not starts or (found and not _moved(found[0], tracks, matches_of)):
         return NO_PARALLAX
@@ -112,10 +116,10 @@ def reconstruct(
             reach = np.ptp([i.projection_center() for i in earlier.images.values()], axis=0).max()
             if back := pycolmap.align_reconstructions_via_proj_centers(model, earlier, reach / 10):
                 model.transform(back)
-        model = with_own_cameras(model) if as_one else model  # as the database has them
+        if as_one:  # the database has a camera for each
+            model = with_own_cameras(model, keypoints_of)
         keypoints = {
-            i: replace(tracks.of(i - 1), points=colmap_points(tracks, i - 1))
-            for i in model.reg_image_ids()
+            i: replace(tracks.of(i - 1), points=keypoints_of(i)) for i in model.reg_image_ids()
         }
         triangulate(model, keypoints, least_parallax(starts))
         if model.num_points3D():

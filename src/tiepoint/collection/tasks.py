@@ -18,7 +18,6 @@ from tiepoint.core.digests import digest
 from tiepoint.core.errors import InputError
 from tiepoint.core.features import Features
 from tiepoint.core.options import SearchOptions
-from tiepoint.core.transforms import determinants
 from tiepoint.features.network import NETWORK_FILE
 from tiepoint.io.exif import gps_position, orientation_of
 from tiepoint.io.images import read_image
@@ -69,6 +68,11 @@ class Job:
     def photo_key(self, photo: Photo) -> str:
         """Of its description."""
         return digest(self.key, photo.key)
+
+    def signature(self, photo: Photo) -> np.ndarray:
+        """Of a described photo, for retrieval."""
+        with self.store.read("photo", self.photo_key(photo)) as stored:
+            return stored["signature"]
 
     def pair_key(self, first: Photo, second: Photo, thorough: bool) -> str:
         """Of a glance at a pair, or of the preset's full search."""
@@ -198,8 +202,12 @@ def match_pairs(job: Job, pairs: Sequence[tuple[Photo, Photo]], thorough: bool) 
                 kept.correlations,
             ]
         )
-        verdict = {name: getattr(result, name) for name in ("ok", "reason", "confidence", "case")}
-        verdict["mirrored"] = bool(len(kept) and (determinants(kept.affines) < 0).all())
+        told = "ok", "reason", "confidence", "case", "mirrored"
+        verdict, evidence = (
+            {name: getattr(result, name) for name in told},
+            alignment.verdict.evidence,
+        )
+        verdict |= {"support": evidence.support, "agreement": evidence.agreement}
         matrices = {name: getattr(result, name) for name in "HF"}
         matrices = {name: None if m is None else m.tolist() for name, m in matrices.items()}
         job.store.write("pair", key, verdict | matrices | {"table": table.astype(np.float32)})

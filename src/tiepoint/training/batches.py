@@ -16,7 +16,7 @@ Batch = dict[str, torch.Tensor]
 
 CHUNK = 16  # pairs that a worker hands over at once
 MAX_REUSE = 16  # draws for each pair that has been made
-POOL_SHARE = 0.35  # of the GPU's free memory
+POOL_SHARE = 0.2  # of the GPU's free memory
 
 
 @dataclass(frozen=True)

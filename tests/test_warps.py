@@ -17,8 +17,13 @@ from test_register import error
 import tiepoint
 from tiepoint import InputError, Registration
 from tiepoint.core.transforms import affine, transform
+from tiepoint.io.images import open_raster
 from tiepoint.registration.blocks import block_sums
+from tiepoint.registration.edges import edge_matches
 from tiepoint.registration.grid import lattice
+from tiepoint.registration.quality import Scenery
+from tiepoint.registration.warp import Warp
+from tiepoint.registration.windows import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 SCENE = grey("left")
@@ -121,6 +126,16 @@ def test_parts_without_tie_points_are_named_and_count(local):
     true = np.sqrt(np.square(found.warp(centres) - bend(centres)).sum(1).mean())
     assert true / 2 < found.rmse_px < true * 3
     assert found.rmse_px > 3 * local.rmse_px
+
+
+def test_edges_give_tie_points_whatever_the_tones():
+    folded = np.uint8(2 * np.abs(SCENE - 110.0).clip(0, 127))  # contrast is reversed in the dark
+    images = [Source(open_raster(x, "image"), None, None) for x in (bent(SCENE), folded)]
+    everywhere = Scenery((np.ones((1, 1), bool),) * 2, (np.eye(3),) * 2)
+    rough = Warp("affine", np.eye(3), (741, 500))
+    found = edge_matches(*images, rough, lattice(rough.size, 20), everywhere)
+    misses = np.hypot(*(found.points1 - bend(found.points0)).T)
+    assert (len(found) > 300, np.median(misses) < 0.8, np.quantile(misses, 0.9) < 2) == (True,) * 3
 
 
 def stereo_misses(found, mirrored=False):

@@ -12,6 +12,7 @@ from tiepoint.geometry.estimate import MIN_MATCHES
 from tiepoint.pipeline.plan import Plan
 from tiepoint.registration.choose import MIN_SPAN, Choice, choose_warp, first_unbeaten
 from tiepoint.registration.dense import dense_warp
+from tiepoint.registration.edges import edge_matches
 from tiepoint.registration.quality import Scenery, assess
 from tiepoint.registration.result import Registration
 from tiepoint.registration.shifts import WHOLE_AREA, Reader, refine_pixels
@@ -21,6 +22,7 @@ from tiepoint.registration.windows import Source
 
 GUIDES = ("similarity", "homography", "local")
 MAX_PASSES = 3
+ALIKE = 0.87  # the usual correlation of patches, between images of one kind
 # The most that held-out points may miss by: of the overlap's diagonal, and in overview pixels.
 MAX_MISS_SHARE, MAX_MISS = 0.01, 15
 PRECISE = 0.004  # px: a large overlap's tie points that fix the warp this well need no more
@@ -71,9 +73,12 @@ def fit_warp(
             return failed
         doubt = max(float(np.quantile(np.fmin(np.hypot(*choice.residuals.T), 1e3), 0.75)), least)
         tiled = tile_matches(fixed, moving, guide, overlap, doubt, rough.look, rough.scenery)
-        # Between two kinds of sensor few patches align, and the network's matches are the better.
-        plenty = len(tiled) > 4 * MIN_MATCHES and np.median(tiled.correlations) > 0.8
-        used = tiled if plenty else Matches.join([matches, tiled])
+        # Between two sensors or stains patches align poorly, and need all the help there is.
+        plenty = len(tiled) > 4 * MIN_MATCHES
+        alike, used = plenty and np.median(tiled.correlations) > ALIKE, tiled
+        if not alike:
+            edges = edge_matches(fixed, moving, guide, overlap, rough.scenery)
+            used = Matches.join([matches, tiled, edges])
         span = _hull_area(used.points0) / (_hull_area(overlap) + 1)
         held = [name for name in smooth if len(models) == 1 or span >= MIN_SPAN.get(name, 0)]
         if (choice := choose_warp(used, reach, held, rough.base, seed)) is None:
@@ -88,15 +93,14 @@ def fit_warp(
     if "dense" in models:
         asked, area = len(models) == 1, DENSE_AREA if len(models) == 1 else AUTO_DENSE_AREA
         sample = max(1, zoom, zoom * np.sqrt(np.ptp(overlap, axis=0).prod() / area))
-        held_out = tiled if len(tiled) > 4 * MIN_MATCHES else used
         relief = np.quantile(np.fmin(np.hypot(*choice.residuals.T), 1e3), 0.9) > RELIEF * sample
-        if asked or (plenty and relief):
+        if asked or (alike and relief):
             ties = Matches.join([matches, rough.outliers])
             warp = dense_warp(choice.warp, (fixed, moving), ties, overlap, rough.look, plan, area)
             if warp is None and asked:
                 return failed
             if warp and (asked or first_unbeaten([choice.errors, warp.errors(used)])):
-                used = held_out
+                used = tiled if plenty else used
                 choice = Choice(warp, used.points1 - warp(used.points0), warp.errors(used))
     # A model that was asked for, and cannot do it, must not pass for a registration.
     misses = np.hypot(*(choice.warp(matches.points0) - matches.points1).T)

@@ -5,12 +5,14 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
 from onnxruntime import quantization
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from tiepoint.core.atomic import atomic_path
 from tiepoint.features.aslfeat import DESCRIPTORS_FILE, PEAKS_FILE, SHAPES_FILE
@@ -18,7 +20,7 @@ from tiepoint.features.network import FLOAT_NETWORK_FILE, NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
 from tiepoint.matchers.spot import BACKBONE_FILE, FINE_FILE, STAGE_FILES
 from tiepoint.training.aslfeat import LENGTH, Heads, TapLayer
-from tiepoint.training.model import Network, TurnConv, corner_map
+from tiepoint.training.model import SUBPIXEL_GROUPS, Network, TurnConv
 from tiepoint.training.outliers import INPUTS, OutlierNetwork
 from tiepoint.training.pairs import INPUT_STEP
 from tiepoint.training.spot_model import MESSAGE, WIDTH, Spot
@@ -26,6 +28,7 @@ from tiepoint.training.spot_model import MESSAGE, WIDTH, Spot
 Samples = Iterator[dict[str, np.ndarray]]
 
 OUTPUTS = ["corners", "fine", "coarse", "trust"]
+RUN = 8
 
 
 def written_out(module: nn.Module) -> nn.Module:
@@ -44,16 +47,57 @@ def written_out(module: nn.Module) -> nn.Module:
     return plain
 
 
+class _Packed(nn.Module):
+    """The first layer, reading RUN pixels of a row as channels and writing half as many.
+
+    ONNX Runtime is slow on a single channel. With channels last, no data moves.
+    """
+
+    def __init__(self, first: TurnConv) -> None:
+        super().__init__()
+        kernel, bias = (part.detach() for part in first.folded())
+        lefts, self.channels = range(RUN - 1, 2 * RUN - 1, 2), len(kernel)
+        shifted = torch.cat([F.pad(kernel[:, 0], (left, 3 * RUN - 4 - left)) for left in lefts])
+        self.conv = nn.Conv2d(RUN, len(shifted), (4, 3), (2, 1), 1)
+        weight = shifted.unflatten(2, (3, RUN)).permute(0, 3, 1, 2)
+        self.conv.load_state_dict({"weight": weight, "bias": bias.repeat(len(lefts))})
+
+    def forward(self, image: Tensor) -> Tensor:
+        rows = image.shape[2]
+        x = self.conv(image.reshape(1, rows, -1, RUN).permute(0, 3, 1, 2)).relu()
+        return x.permute(0, 2, 3, 1).reshape(1, rows // 2, -1, self.channels).permute(0, 3, 1, 2)
+
+
+class _RiseByRows(nn.Module):
+    """`Rise` without a slow resize, for a coarse map whose channels come twice over."""
+
+    def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:
+        fine, coarse = fine.permute(0, 2, 3, 1), coarse.permute(0, 2, 3, 1)
+        rows = coarse.shape[1]
+        total = fine.reshape(rows, 2, -1) + coarse.reshape(rows, 1, -1)
+        return total.reshape(fine.shape).permute(0, 3, 1, 2)
+
+
+def _with_outputs(layer: Any, channels: list[int]) -> None:
+    """Make a written-out layer give these of its channels."""
+    conv = layer[0]
+    conv.weight, conv.bias = (nn.Parameter(part[channels]) for part in (conv.weight, conv.bias))
+
+
 class Deployed(nn.Module):
-    """The network as plain convolutions, with outputs laid out as the extractor reads them."""
+    """The network as plain convolutions, for one image, with outputs as the extractor reads them."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.network = written_out(network)
+        self.network = plain = written_out(network)
+        plain.set_submodule("to4.0", _Packed(network.to4[0]))  # type: ignore[arg-type]
+        plain.rise = _RiseByRows()
+        _with_outputs(plain.from8, 2 * list(range(len(network.from8.kernel()))))
+        _with_outputs(plain.corners, SUBPIXEL_GROUPS)
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         corners, *maps = self.network(image)
-        return corner_map(corners), *(values.permute(0, 2, 3, 1) for values in maps)
+        return F.pixel_shuffle(corners, 2)[:, 0], *(values.permute(0, 2, 3, 1) for values in maps)
 
 
 class _Calibration(quantization.CalibrationDataReader):
@@ -171,4 +215,18 @@ def _export_int8(network: Network, samples: Samples, file: Path) -> None:
             # AVX2 adds two 8-bit products in 16 bits; with 7-bit weights that cannot saturate.
             reduce_range=True,
         )
+        onnx.save(_with_int8_shapes(onnx.load(path)), path)
         onnx.checker.check_model(path)
+
+
+def _with_int8_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The quantiser turns a whole map back into floats, merely to read its shape."""
+    nodes = model.graph.node
+    sources = {n.output[0]: n.input[0] for n in nodes if n.op_type == "DequantizeLinear"}
+    for node in nodes:
+        if node.op_type == "Shape":
+            node.input[0] = sources.get(node.input[0], node.input[0])
+    used = {*OUTPUTS, *(name for node in nodes for name in node.input)}
+    for node in [node for node in nodes if used.isdisjoint(node.output)]:
+        nodes.remove(node)
+    return model

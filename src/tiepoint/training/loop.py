@@ -94,9 +94,8 @@ def _optimizers(network: torch.nn.Module, device: torch.device) -> dict[Any, flo
     kernels = [p for p in free if p.ndim > 1 and min(p.shape[:2]) > 1]
     others = [p for p in free if all(p is not kernel for kernel in kernels)]
     rates = [torch.zeros((), device=device) for _ in range(2)]
-    gpu = device.type == "cuda"
     adam = torch.optim.AdamW(
-        others, rates[1], (0.9, 0.99), weight_decay=0, capturable=gpu, fused=gpu
+        others, rates[1], (0.9, 0.99), weight_decay=0, capturable=device.type == "cuda"
     )
     return {Muon(kernels, rates[0], weight_decay=0.03): MUON_RATE, adam: ADAM_RATE}
 

@@ -76,21 +76,28 @@ class Context(nn.Module):
     """What the wider surroundings add to a map, found at half its resolution, where weights are
     cheap. It starts as nothing."""
 
-    def __init__(self, channels: int, width: int = 256) -> None:
+    def __init__(self, inputs: int, outputs: int, width: int = 256) -> None:
         super().__init__()
-        self.enter = TurnConv(channels, width)
+        self.enter = TurnConv(inputs, width)
         self.block = nn.Sequential(TurnConv(width, width), TurnConv(width, width))
-        self.leave = TurnConv(width, channels, 1, relu=False)
+        self.leave = TurnConv(width, outputs, 1, relu=False)
         nn.init.zeros_(self.leave.gain)
 
     def forward(self, x: Tensor) -> Tensor:
         coarse = self.enter(F.max_pool2d(x, 2, ceil_mode=True))
-        return _doubled(self.leave(coarse + self.block(coarse)))[:, :, : x.shape[2], : x.shape[3]]
+        return _enlarged(self.leave(coarse + self.block(coarse)), x)
 
 
-def _doubled(x: Tensor, mode: str = "bilinear") -> Tensor:
+class Rise(nn.Module):
+    """Adds to a map one of half its resolution."""
+
+    def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:
+        return fine + _enlarged(coarse, fine, "nearest")
+
+
+def _enlarged(x: Tensor, like: Tensor, mode: str = "bilinear") -> Tensor:
     with torch.autocast(x.device.type, enabled=False):  # or it would widen the map to float32
-        return F.interpolate(x, scale_factor=2.0, mode=mode)
+        return F.interpolate(x, like.shape[2:], mode=mode)
 
 
 class Network(nn.Module):
@@ -106,10 +113,11 @@ class Network(nn.Module):
         self.to4 = nn.Sequential(TurnConv(1, 16, 4), TurnConv(16, 32, 4), TurnConv(32, 32))
         self.to8 = nn.Sequential(TurnConv(32, 64, 4), TurnConv(64, 96))
         self.to16 = nn.Sequential(TurnConv(96, 192, 4), TurnConv(192, 192), TurnConv(192, 192))
-        self.context = Context(192)
+        self.context = Context(192, 96)
         self.from16 = TurnConv(192, 96, 1, relu=False)
         self.mix8 = TurnConv(96, 96)
         self.from8 = TurnConv(96, 32, 1, relu=False)
+        self.rise = Rise()
         self.mix4 = TurnConv(32, 32)
         self.corners = TurnConv(32, 4, 1, relu=False, norm=False)
         self.fine = TurnConv(32, 32, 1, relu=False)
@@ -120,9 +128,8 @@ class Network(nn.Module):
         x4 = self.to4(image)
         x8 = self.to8(x4)
         x16 = self.to16(x8)
-        x16 = self.from16(x16 + self.context(x16))
-        x8 = self.mix8(x8 + _doubled(x16))
-        x4 = self.mix4(x4 + _doubled(self.from8(x8), "nearest"))
+        x8 = self.mix8(x8 + _enlarged(self.from16(x16) + self.context(x16), x8))
+        x4 = self.mix4(self.rise(x4, self.from8(x8)))
         return self.corners(x4), self.fine(x4), self.coarse(x8), self.trust(x8)
 
 

@@ -85,7 +85,7 @@ def _with_outputs(layer: Any, channels: list[int]) -> None:
 
 
 class Deployed(nn.Module):
-    """The network as plain convolutions, for one image, with outputs as the extractor reads them."""
+    """The network as plain convolutions on one image, with outputs as the extractor reads them."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()

@@ -9,6 +9,8 @@ import numpy as np
 from tiepoint.training.meshes import Model, box, sculpture, shrub
 from tiepoint.training.renderer import Light, Material, Thing, look_at
 
+type Triple = tuple | np.ndarray
+
 OUTDOORS = ("Exterior", "Vehicles")
 
 
@@ -26,7 +28,7 @@ def _direction(azimuth: float, elevation: float = 0.0) -> np.ndarray:
     return np.array([np.sin(azimuth), np.tan(elevation), np.cos(azimuth)]) * np.cos(elevation)
 
 
-def _placement(place: Sequence[float] | np.ndarray, heading: float = 0.0) -> np.ndarray:
+def _placement(place: Triple, heading: float = 0.0) -> np.ndarray:
     matrix = np.eye(4)
     matrix[:3, :3], matrix[:3, 3] = cv2.Rodrigues(np.array([0, float(heading), 0]))[0], place
     return matrix
@@ -45,7 +47,7 @@ class Builder:
         """Bare, faintly marked or, with the chance `patterned`, covered in a picture."""
         rng = self.rng
         return Material(
-            self.photos[rng.integers(len(self.photos))],
+            self.photos[int(rng.integers(len(self.photos)))],
             level=np.exp(rng.uniform(-1.8, 0)),
             contrast=rng.uniform(0.4, 1) if rng.random() < patterned else 0.2 * rng.random() ** 3,
             period=period * np.exp(rng.normal(0, 0.6)),
@@ -62,7 +64,7 @@ class Builder:
         ]
         return fitting[self.rng.integers(len(fitting))] if fitting else self.cube
 
-    def block(self, size: Sequence[float], placement: np.ndarray, material: Material) -> Thing:
+    def block(self, size: Triple, placement: np.ndarray, material: Material) -> Thing:
         """A box that stands on its placement."""
         return Thing(self.cube, np.array(size, float), placement, material)
 
@@ -70,7 +72,7 @@ class Builder:
         material = replace(self.material(0.15, model.size.max()), level=self.rng.uniform(0.4, 1))
         return Thing(model, model.size * scale, placement, material)
 
-    def _plant(self, place: Sequence[float] | np.ndarray, width: float) -> Thing:
+    def _plant(self, place: Triple, width: float) -> Thing:
         size = width * self.rng.uniform(0.7, 1.3, 3)
         return Thing(shrub(self.rng), size, _placement(place), self.material(0.3, width))
 
@@ -219,6 +221,7 @@ class Builder:
         """Two rows of buildings with repeated windows, seen along the street or across it."""
         rng, half = self.rng, self.rng.uniform(5, 10)
         things = []
+        place: Triple
         for _ in range(rng.integers(6, 16)):
             place = (rng.choice([-1, 1]) * rng.uniform(2.5, half), 0, rng.uniform(3, 30))
             at = _placement(place, rng.integers(4) * np.pi / 2)
@@ -265,7 +268,7 @@ class Builder:
             target, focal / rng.uniform(380, 560) + 0.3, rng.uniform(0.15, 0.7), focal
         )
         return Layout(
-            things, camera, lambda: self._sun(target, 1.2), rng.choice([0.002, rng.random()])
+            things, camera, lambda: self._sun(target, 1.2), float(rng.choice([0.002, rng.random()]))
         )
 
     def layout(self) -> Layout:

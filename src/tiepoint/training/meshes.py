@@ -39,7 +39,7 @@ def _part(mesh: trimesh.Trimesh) -> Part:
     textured = image is not None and uv is not None and min(image.size) > 4
     grey = 1 if textured or material is None else np.mean(material.main_color[:3]) / 255
     count = len(mesh.vertices)
-    columns = [mesh.vertices, mesh.vertex_normals, uv if textured else np.zeros((count, 2))]
+    columns: list = [mesh.vertices, mesh.vertex_normals, uv if textured else np.zeros((count, 2))]
     return Part(
         np.column_stack([*columns, np.full(count, grey)]).astype(np.float32),
         np.asarray(mesh.faces, np.int32),

@@ -45,12 +45,12 @@ class Rendering:
 
 def _viewpoints(rng: np.random.Generator, scene_side: int, side: int) -> list[Viewpoint]:
     """Two cameras that depart in opposite ways from a common one."""
-    common = turn(rng.integers(4) * np.pi / 2 + rng.normal(0, rng.choice([0.08, 0.8])))
+    common = turn(int(rng.integers(4)) * np.pi / 2 + rng.normal(0, rng.choice([0.08, 0.8])))
     common *= np.exp(rng.uniform(-0.05, 0.25))
     angle = np.radians(np.clip(rng.normal(0, 13), -30, 30))
     zoom = np.clip(rng.normal(0, 0.22), -0.5, 0.5)
     tilt = min(rng.exponential(0.28), 0.9)
-    axis = turn(rng.choice([0, np.pi / 2, rng.uniform(0, np.pi)]))
+    axis = turn(float(rng.choice([0, np.pi / 2, rng.uniform(0, np.pi)])))
     lean = axis[:, 0] * rng.choice([-1, 1]) * (0.8 * tilt + rng.uniform(0, 0.35))
     viewpoints = []
     for half in (-0.5, 0.5):
@@ -120,7 +120,7 @@ def _draped(
     """The scene points that each viewpoint sees, and its texture at them."""
     surfaces = [cast_rays(scene, viewpoint, side) for viewpoint in viewpoints]
     return surfaces, [
-        cv2.remap(texture, *cv2.split(surface)[:2], cv2.INTER_CUBIC, None, cv2.BORDER_REFLECT)
+        cv2.remap(texture, surface[..., :2].copy(), None, cv2.INTER_CUBIC, None, cv2.BORDER_REFLECT)
         for texture, surface in zip(textures, surfaces, strict=True)
     ]
 

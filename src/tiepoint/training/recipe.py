@@ -170,7 +170,7 @@ def train_network(
         raise InputError("device is cuda, but PyTorch finds no GPU")
     torch.manual_seed(seed)
     source = Weights(start).holding(recipe.files[-1]).folder
-    network = recipe.build() if scratch else load_network(source, name)
+    network: Any = recipe.build() if scratch else load_network(source, name)
     if new_backbone := name == "spot" and (scratch or source != start):
         network.backbone.load_state_dict(load_network(start).state_dict())
     make_folder(out)

@@ -40,7 +40,8 @@ def _shoot(renderer: Renderer, layout: Layout, rng: np.random.Generator) -> list
 def _render(photos: Sequence[np.ndarray], models: Sequence[Model], stems: Sequence[Path]) -> None:
     renderer = Renderer()
     for stem in stems:
-        builder, views = Builder(photos, models, np.random.default_rng(int(stem.name))), []
+        builder = Builder(photos, models, np.random.default_rng(int(stem.name)))
+        views: list[tuple] = []
         while len(views) < VIEWS:
             views = _shoot(renderer, builder.layout(), builder.rng)
         pixels, depths, K, poses = map(np.stack, zip(*views, strict=True))

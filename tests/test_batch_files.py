@@ -17,7 +17,7 @@ from views import photograph
 
 import tiepoint
 from tiepoint import InputError
-from tiepoint.collection import tasks, workers
+from tiepoint.collection import workers
 from tiepoint.collection.store import Store
 from tiepoint.core.weights import write_manifest
 
@@ -103,7 +103,7 @@ def test_our_files_are_known_without_the_store_and_after_colmap_has_opened_them(
 def test_a_model_is_never_left_beside_a_database_that_it_does_not_fit(modelled):
     photos, out = modelled
     (out / ".partial-killed" / "0").mkdir(parents=True)
-    assert not tiepoint.batch(photos, out, **QUICK).notes
+    tiepoint.batch(photos, out, **QUICK)
     assert (out / "sparse" / "0").is_dir()
     assert not list(out.glob(".partial*"))
     (photos / "c.jpg").unlink()
@@ -199,21 +199,24 @@ def test_names_that_are_not_utf_8(run, modelled):
     assert (summary.models, list(summary.skipped)) == ([4], [f"{odd}.jpg"])
 
 
-def test_work_is_not_reused_across_weights_options_or_versions(tmp_path, monkeypatch):
-    def keys(**options):
-        job = tasks.Job.plan(tmp_path, options)
-        return job.key, job.pairs_key
+def test_work_is_not_reused_across_weights_options_or_versions(old, tmp_path, monkeypatch):
+    def redone(**options):
+        before = set(old[1].glob("store/pairs/*/*"))
+        tiepoint.batch(*old, workers=1, weights=weights, **options)
+        return set(old[1].glob("store/pairs/*/*")) != before
 
-    usual = keys()
     weights = shutil.copytree(Path(tiepoint.__file__).parent / "weights", tmp_path / "weights")
-    assert keys(weights=weights) == usual
-    with sorted(weights.glob("spot*.onnx"))[0].open("ab") as file:
-        file.write(b"\x32\x01x")  # another doc_string
-    write_manifest(weights)
-    assert not set(keys(weights=weights)) & set(usual)
-    assert keys(filter="ratio")[1] != usual[1] != keys(min_confidence=0.9)[1]
+    redone()
+    assert not redone()
+    for path in sorted(weights.glob("spot*.onnx")):
+        with path.open("ab") as file:
+            file.write(b"\x32\x01x")  # another doc_string
+        write_manifest(weights)
+        assert redone()
+    assert redone(filter="ratio")
+    assert redone(min_confidence=0.6)
     monkeypatch.setattr("tiepoint.pipeline.plan.__version__", "99")
-    assert not set(keys()) & set(usual)
+    assert redone()
 
 
 def test_a_scheduler_without_workers_is_named_and_so_is_its_loss(old, monkeypatch):

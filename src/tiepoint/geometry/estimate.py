@@ -12,6 +12,7 @@ from tiepoint.core.prior import Prior
 from tiepoint.core.transforms import transform, turn
 from tiepoint.geometry import ransac
 from tiepoint.geometry.models import Essential, Fundamental, Model, Planar
+from tiepoint.geometry.ordering import in_order
 from tiepoint.geometry.polish import INLIER_SIGMAS, Fit, polish
 from tiepoint.geometry.rivals import (
     SAME_POSE_DEG,
@@ -38,7 +39,12 @@ TINY_BASELINE_DEG = 4.0  # the angle that it spans, seen from the scene
 # With such a baseline and so little parallax, the direction of motion is given only if the matches
 # are this much more precise, and fix it within a standard error of so many degrees.
 SMALL_PARALLAX_DEG, PARALLAX_PER_SCATTER, MAX_DIRECTION_DEG = 0.65, 18.0, 5.0
+NEAREST_SHARE, NEAREST_RATIO = (
+    0.92,
+    2.5,
+)  # a quantile of parallax; its usual ratio to the median
 RIVALS = 2
+ORDERLY_SHARE = 0.97
 ITERATIONS = 400
 EXPLAINED_WEIGHT = 0.15
 UNDISPUTED_SHARE = 0.8  # of the matches' weight: what is left could not carry another geometry
@@ -140,13 +146,14 @@ def _too_little_parallax(fit: Fit[Essential], matches: Matches) -> bool:
         return False
     kept = matches[fit.inliers & (fit.weights >= np.median(fit.weights[fit.inliers]))]
     K0, K1 = np.linalg.inv(fit.model.right), np.linalg.inv(fit.model.left.T)
-    baseline, parallax = (
-        np.median(np.hypot(*(transform(H, kept.points0) - kept.points1).T))
+    unturned, left = (
+        np.hypot(*(transform(H, kept.points0) - kept.points1).T)
         for H in (K1 @ fit.model.R @ fit.model.right, ransac.guess_rotation(kept, K0, K1).matrix)
     )
-    if not (
-        np.degrees([baseline, parallax]) / K1[0, 0] < [TINY_BASELINE_DEG, SMALL_PARALLAX_DEG]
-    ).all():
+    # A few near things before a distant background tell the direction well enough.
+    parallax = max(np.median(left), np.quantile(left, NEAREST_SHARE) / NEAREST_RATIO)
+    baseline_deg, parallax_deg = np.degrees([np.median(unturned), parallax]) / K1[0, 0]
+    if baseline_deg >= TINY_BASELINE_DEG or parallax_deg >= SMALL_PARALLAX_DEG:
         return False
     scatter = np.sqrt(np.mean(np.square(fit.model.errors(kept) * kept.sigmas)))
     unsure = np.linalg.eigvalsh(fit.covariance[3:, 3:])[-1] > np.radians(MAX_DIRECTION_DEG) ** 2
@@ -169,13 +176,27 @@ def _ranked(guesses: list, matches: Matches, rounds: int = 8) -> list[Fit]:
     for fit in scored:
         hopeless = fit.support < 0.4 * scored[0].support
         if not hopeless and all(pose_gap(fit.model, other.model) > 1 for other in fits):
-            fits.append(polish(fit.model, matches, rounds))
+            fit = polish(fit.model, matches, rounds)
+            fits.append(_ordered(fit, matches) if fit.model.name == "fundamental" else fit)
     fits = [
         replace(fit, weights=fit.weights * conformity(fit.model, matches))
         for fit in fits
         if fit.inliers.sum() >= MIN_MATCHES
     ]
     return sorted(fits, key=lambda fit: -fit.support)
+
+
+def _ordered(fit: Fit, matches: Matches) -> Fit:
+    """An F, polished again without the inliers that are out of order, if those matter.
+
+    A pose needs no such help: it puts most of them behind a camera.
+    """
+    for _ in range(2):
+        kept = matches.reliabilities * in_order(matches, matches.reliabilities * fit.inliers)
+        if kept @ fit.inliers >= ORDERLY_SHARE * (fit.weights @ fit.inliers):
+            break
+        fit = polish(fit.model, replace(matches, reliabilities=kept))
+    return fit
 
 
 def _undisputed(fit: Fit, matches: Matches) -> bool:

@@ -37,6 +37,7 @@ class Evidence:
     contested: the share of its support that lies at places for which a rival has another partner.
     agreement: of the textured places that it says both images show, the share that align.
     nearby: the same for the places next to an inlier.
+    smooth, handed: the shares that `ordering.coherence` gives.
     contrast: the log of how many more places fail under the rival that contests it.
     moving: the share of its support that is not at the same place in both frames.
     planar, posed: whether the model is a map of the plane, or a pose. F is neither.
@@ -59,6 +60,8 @@ class Evidence:
     contested: float = 0.0
     agreement: float = 0.0
     nearby: float = 0.0
+    smooth: float = 0.0
+    handed: float = 0.5
     contrast: float = 0.0
     moving: float = 1.0
     planar: bool = False
@@ -87,6 +90,9 @@ class Evidence:
                 self.nearby,
                 -np.log(1.03 - self.agreement),
                 self.contrast,
+                self.smooth,
+                -np.log(1.02 - self.handed),
+                self.handed,
                 -np.log(max(self.gap / 1.5, 1)),  # chance has more places to find a small image in
                 self.moving,
                 -np.log(1.01 - self.correlation),

@@ -9,6 +9,7 @@ import numpy as np
 from tiepoint.core.features import Matches
 from tiepoint.geometry.estimate import MIN_MATCHES, Geometry, estimate
 from tiepoint.geometry.models import Planar
+from tiepoint.geometry.ordering import in_order
 from tiepoint.geometry.polish import INLIER_SIGMAS
 from tiepoint.geometry.verdict import Verdict, judge
 from tiepoint.matchers.base import Matcher, Proposals
@@ -57,7 +58,15 @@ class Alignment:
     @cached_property
     def inliers(self) -> np.ndarray:
         """(N,): which of `matches` fit the geometry."""
-        return self.fits(self.matches)
+        return self.residuals < INLIER_SIGMAS
+
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        """(N,) `errors` of `matches`. Under an F, infinite for those that are out of order."""
+        errors = self.errors(self.matches)
+        if self.geometry is not None and self.geometry.fit.model.name == "fundamental":
+            errors[~_orderly(self.matches, errors < INLIER_SIGMAS)] = np.inf
+        return errors
 
     @cached_property
     def reported(self) -> np.ndarray:
@@ -65,6 +74,7 @@ class Alignment:
         chosen, matches = self.inliers, self.matches
         # A false match can slide along its epipolar line; an unaligned one is far less precise.
         flat = self.geometry is not None and isinstance(self.geometry.fit.model, Planar)
+        chosen = chosen if flat else chosen & _orderly(matches, chosen)
         for better in (flat | (matches.reliabilities > MIN_REPORTED), matches.correlations > 0):
             kept = chosen & better
             enough = kept.sum() >= 3 * MIN_MATCHES and kept @ matches.reliabilities >= 0.5 * (
@@ -95,6 +105,10 @@ class Alignment:
         return model.errors(self.context.problem.weighed(matches, model))
 
 
+def _orderly(matches: Matches, inliers: np.ndarray) -> np.ndarray:
+    return in_order(matches, inliers * matches.reliabilities) > 0.5
+
+
 def extended(alignment: Alignment, found: Filtered, limit: int = MAX_REFINED) -> Alignment:
     """With `limit` of the matches `found` refined into the pool, and a new geometry."""
     alignment, matches = uncovered(alignment, found.matches)
@@ -114,7 +128,7 @@ def estimated(alignment: Alignment) -> Alignment:
 
 def judged(alignment: Alignment) -> Alignment:
     """With the verdict on its geometry."""
-    context, errors = alignment.context, alignment.errors(alignment.pool)
+    context, errors = alignment.context, alignment.residuals[: len(alignment.pool)]
     if alignment.geometry is None or (errors < INLIER_SIGMAS).sum() < MIN_MATCHES:
         return replace(alignment, verdict=Verdict())
     evidence = gather(context, alignment.geometry, alignment.pool, errors)

@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from tiepoint.core.features import Matches
-from tiepoint.core.transforms import inverses
+from tiepoint.core.transforms import angles, inverses
 from tiepoint.geometry.rivals import cell_side, qualities, typical_zoom
 from tiepoint.matchers.base import Matcher
 from tiepoint.pipeline.alignment import Alignment, estimated, extended, uncovered
@@ -37,6 +37,7 @@ LOW_ZOOM, LOW_KEYPOINTS, LOW_MATCHES = 0.62, 640, 240
 # Strengths of a pair of views: above chance; and so high that no other turn could be the right one.
 MIN_STRENGTH, CLEAR_STRENGTH = 3.5, 100
 STRENGTH_PER_CELL = 0.3  # a survey that is weaker than this leads to no better alignment
+MIRROR_STRENGTH = 1.3  # times that of the images as they are
 QUICK_MIN_STRENGTH, QUICK_CLEAR_STRENGTH = 5, 15
 # Zoom, tilt and axis. Walls and floors in upright pictures are foreshortened along x or y.
 SLANTS = ((1, 1, 0), (1.2, 3.5, 0), (1.2, 3.5, 90), (0.6, 5, 0), (0.6, 5, 90))
@@ -62,6 +63,11 @@ def _matched(alignment: Alignment, matcher: Matcher, pair: ViewPair, limit: int)
     return extended(alignment, alignment.context.find(matcher, pair, limit))
 
 
+def _quarter_turned(views: Iterable[tuple[ViewSpec, ViewSpec]]) -> list[ViewPair]:
+    pairs = (ViewPair(*pair, turns) for pair, turns in product(views, range(4)))
+    return [pair for pair in pairs if pair.renderable]
+
+
 def _best_of(
     alignment: Alignment,
     matcher: Matcher,
@@ -71,8 +77,7 @@ def _best_of(
 ) -> Alignment:
     """Survey pairs of views under all quarter turns with `limit` keypoints, and follow up the best
     if its strength is at `least` this."""
-    pairs = [ViewPair(*pair, turns) for pair, turns in product(views, range(4))]
-    pairs = [pair for pair in pairs if pair.renderable]
+    pairs = _quarter_turned(views)
     alignment, strengths = _strengths(alignment, matcher, pairs, limit)
     if max(strengths, default=0) < least:
         return alignment
@@ -200,15 +205,24 @@ def slanted(alignment: Alignment, matcher: Matcher) -> Alignment:
     return _best_of(alignment, matcher, list(product(*views))[1:], SURVEY_KEYPOINTS)
 
 
-def _afresh(alignment: Alignment, matcher: Matcher, context: Context) -> Alignment:
-    """A new alignment, of other versions of the images."""
+def _turned_views(context: Context, degrees: Sequence[float]) -> list[tuple[ViewSpec, ViewSpec]]:
+    return [(standard_view(context.first), standard_view(context.second, 1, a)) for a in degrees]
+
+
+def _afresh(
+    alignment: Alignment,
+    matcher: Matcher,
+    context: Context,
+    degrees: Sequence[float] = (0, 45),
+    least: float = 0,
+) -> Alignment:
+    """A new alignment, of other versions of the images, if those are at `least` this strong."""
     fresh = Alignment(context, overlay=alignment.overlay)
     if matcher.invariant:
         return quarter_turns(fresh, matcher)
-    views = [(standard_view(context.first), standard_view(context.second, 1, a)) for a in (0, 45)]
     evidence = alignment.verdict.evidence
-    least = MIN_STRENGTH + max(evidence.support, STRENGTH_PER_CELL * evidence.aligned_cells)
-    return _best_of(fresh, matcher, views, SURVEY_KEYPOINTS, least)
+    least = MIN_STRENGTH + max(least, evidence.support, STRENGTH_PER_CELL * evidence.aligned_cells)
+    return _best_of(fresh, matcher, _turned_views(context, degrees), SURVEY_KEYPOINTS, least)
 
 
 def reversed_contrast(alignment: Alignment, matcher: Matcher) -> Alignment:
@@ -220,7 +234,15 @@ def reversed_contrast(alignment: Alignment, matcher: Matcher) -> Alignment:
 
 def mirrored(alignment: Alignment, matcher: Matcher) -> Alignment:
     """With the second image's mirror image."""
-    return _afresh(replace(alignment, overlay=None), matcher, alignment.context.flipping())
+    context, degrees, least = alignment.context, [0.0, 45.0], 0.0
+    if alignment.verdict.confidence > 0.5 and not matcher.invariant:
+        # Only a symmetric scene matches its mirror image, and then at the same slant.
+        turn = angles(overall_map(most_reliable(alignment.matches[alignment.inliers]))[:2, :2])
+        degrees = [degrees[round(4 * float(turn) / np.pi) % 2]]
+        pairs = _quarter_turned(_turned_views(context, degrees))
+        _, strengths = _strengths(alignment, matcher, pairs, SURVEY_KEYPOINTS)
+        least = MIRROR_STRENGTH * max(strengths, default=0)
+    return _afresh(replace(alignment, overlay=None), matcher, context.flipping(), degrees, least)
 
 
 def uncleaned(alignment: Alignment, matcher: Matcher) -> Alignment:

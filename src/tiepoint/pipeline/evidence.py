@@ -9,6 +9,7 @@ from tiepoint.core.features import Matches
 from tiepoint.core.transforms import jacobians, transform
 from tiepoint.geometry.estimate import Geometry
 from tiepoint.geometry.models import Essential, Model, Planar
+from tiepoint.geometry.ordering import coherence
 from tiepoint.geometry.polish import INLIER_SIGMAS, agreement
 from tiepoint.geometry.rivals import cells_of, conformity, place_weights, qualities, typical_zoom
 from tiepoint.geometry.verdict import Evidence, standard_error
@@ -20,6 +21,7 @@ from tiepoint.pipeline.views import extent, overall_map, overlap
 
 PROBES = 110  # places of the overlap at which a geometry is put to the test
 MIN_PROBE_PX = 9
+MAX_COHERENT = 150
 MIN_CONTESTED = 0.05  # below this, a rival is about other places, and is not worth probing
 
 
@@ -88,7 +90,12 @@ def gather(context: Context, geometry: Geometry, pool: Matches, errors: np.ndarr
     ratio = np.hypot(*sizes[0]) * typical_zoom(inliers) / np.hypot(*sizes[1])
     cells = cells_of(pool, *sizes, 1.5)[1]
     occupied = len(np.unique(cells[fits]))
+    best_first = np.flatnonzero(fits)[np.argsort(-weights[fits], kind="stable")]
+    apart = best_first[np.sort(np.unique(cells[best_first], return_index=True)[1])]
+    smooth, handed = coherence(pool[apart[:: 1 + len(apart) // MAX_COHERENT]])
     return Evidence(
+        smooth=smooth,
+        handed=handed,
         support=float(agreement(errors) @ (weights * conforms)),
         occupied_cells=occupied,
         aligned_cells=len(np.unique(cells[fits & (pool.correlations > 0)])),

@@ -1,7 +1,7 @@
 """Presets, as data: which attempts to make, when each is worth making, and when to stop."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tiepoint.matchers.base import Matcher
@@ -18,9 +18,9 @@ LOCATED_CELLS = 30  # chance never fills so many, so the turn and zoom are known
 LOCATED_SHARE = 0.4  # of aligned matches; fewer inliers suggest that the views were the wrong ones
 NOISY_SIGMA = 0.05  # from here, noise drowns SIFT's fine detail and begins to hide keypoints
 # Other versions of the images must do this much better, or the plain ones are kept.
-RIVAL_FACTOR, RIVAL_SUPPORT = 1.5, 4
-UNMIRRORED_CONFIDENCE = 0.98
-FLAWLESS_AGREEMENT = 0.85
+RIVAL_FACTOR, RIVAL_SUPPORT = 1.4, 4
+# Shares of the overlap that align. A symmetric scene seldom gives more against its mirror image.
+MIRROR_AGREEMENT, FLAT_MIRROR_AGREEMENT, MIRROR_GAIN = 0.45, 0.85, 0.15
 FIRM_SHARE = 0.5  # of aligned matches; with fewer inliers, another geometry may hide in the rest
 
 
@@ -54,8 +54,13 @@ def few_align(alignment: Alignment, _: Matcher) -> bool:
 
 def may_be_mirrored(alignment: Alignment, _: Matcher) -> bool:
     """Whether so little of the overlap aligns that a mirror image could do clearly better."""
-    unknown = alignment.context.problem.prior is None and not alignment.context.mirrored
-    return unknown and alignment.verdict.confidence < UNMIRRORED_CONFIDENCE
+    context, evidence = alignment.context, alignment.verdict.evidence
+    enough = FLAT_MIRROR_AGREEMENT if evidence.planar else MIRROR_AGREEMENT
+    return context.problem.prior is None and (evidence.agreement < enough or not alignment.accepted)
+
+
+def doubtful(alignment: Alignment, _: Matcher) -> bool:
+    return alignment.verdict.confidence < NEARLY_SURE
 
 
 def cleaned(alignment: Alignment, _: Matcher) -> bool:
@@ -81,13 +86,15 @@ def noisy(alignment: Alignment, _: Matcher) -> bool:
 
 def replaces(rival: Alignment, current: Alignment) -> bool:
     """Whether to go on with an alignment of other versions of the images."""
-    theirs, ours = (each.verdict.evidence.support for each in (rival, current))
-    better = rival.verdict.related > NEARLY_SURE and theirs > RIVAL_FACTOR * ours + RIVAL_SUPPORT
-    if rival.context.mirrored == current.context.mirrored:
-        return better
-    # A symmetric building from the left looks like its mirror image from the right.
-    flawless = rival.verdict.evidence.agreement > FLAWLESS_AGREEMENT
-    return better and (flawless or current.verdict.confidence < NEARLY_SURE)
+    theirs, ours = rival.verdict.evidence, current.verdict.evidence
+    better = theirs.support > RIVAL_FACTOR * ours.support + RIVAL_SUPPORT
+    # A symmetric building from the left looks like its mirror image from the right, but for a few
+    # places that do not align.
+    if rival.context.mirrored != current.context.mirrored and current.verdict.related > PROBABLE:
+        better &= theirs.agreement > ours.agreement + MIRROR_GAIN
+    return better and rival.verdict.related > max(
+        PROBABLE, min(current.verdict.related, NEARLY_SURE)
+    )
 
 
 @dataclass(frozen=True)
@@ -128,10 +135,11 @@ class Stop:
 
 @dataclass(frozen=True)
 class Preset:
-    """`steps`, cheapest first, until any of the `stops` is reached."""
+    """`steps`, cheapest first, until any of the `stops` is reached; and then the `checks`."""
 
     steps: tuple[Step, ...]
     stops: tuple[Stop, ...]
+    checks: tuple[Step, ...] = ()
 
 
 _PRIOR = Step("predicted_overlap", attempts.predicted_overlap, (has_prior,))
@@ -158,7 +166,6 @@ _DEFAULT = (
         (lost, overlap_doubtful),
     ),
     Step("other_surface", attempts.other_surface, (may_overlap,)),
-    _MIRRORED,
     # On clean pairs, spot's smooth guesses turn more refusals into wrong answers than right ones.
     Step("spot", attempts.quarter_turns, (noisy, may_overlap, overlap_unlikely), "spot"),
     Step("spot_rematch", attempts.rematch, (noisy, may_overlap), "spot"),
@@ -180,13 +187,16 @@ _UNRIVALLED = Stop(30, 0.2, lead=0.3, when=(rematched,))
 
 PRESETS = {
     "fast": Preset(
-        (_PRIOR, _LOW, _QUARTER_TURNS, _REMATCH, _ROTATED, _MIRRORED, _SCALE_GAPS),
+        (_PRIOR, _LOW, _QUARTER_TURNS, _REMATCH, _ROTATED, _SCALE_GAPS),
         (Stop(18, 0.3, confidence=0.7),),
+        (replace(_MIRRORED, when=(may_be_mirrored, doubtful)),),
     ),
     "default": Preset(
-        _DEFAULT, (_PRECISE, _COVERED, _UNRIVALLED, Stop(60, 0.035, when=(slow_matcher,)))
+        _DEFAULT,
+        (_PRECISE, _COVERED, _UNRIVALLED, Stop(60, 0.035, when=(slow_matcher,))),
+        (_MIRRORED,),
     ),
-    "best": Preset((*_DEFAULT, *_TILTS, _REMATCH, _UPSCALED), (Stop(200, 0.005),)),
+    "best": Preset((*_DEFAULT, *_TILTS, _REMATCH, _UPSCALED), (Stop(200, 0.005),), (_MIRRORED,)),
 }
 # For screening the pairs of a collection, of which most are easy or hopeless.
 SCREEN = Preset((Step("quick_rotations", attempts.quick_rotations),), (Stop(30, 0.15),))

@@ -18,15 +18,16 @@ def search(
     """
     best, done = Alignment(context), set()
     yield best
-    for step in preset.steps:
-        matcher = matcher_for(step.method)
-        # With one matcher for all methods, some steps are the same.
-        repeats = step.attempt is attempts.quarter_turns and matcher in done
-        if not repeats and all(holds(best, matcher) for holds in step.when):
-            done |= {matcher} if step.attempt is attempts.quarter_turns else set()
-            found = step.attempt(best, matcher)
-            if found.context is best.context or policy.replaces(found, best):
-                best = found
-            yield replace(best, step=step.name)
-        if any(stop.reached(best, matcher) for stop in preset.stops):
-            return
+    for steps, stops in ((preset.steps, preset.stops), (preset.checks, ())):
+        for step in steps:
+            matcher = matcher_for(step.method)
+            # With one matcher for all methods, some steps are the same.
+            repeats = step.attempt is attempts.quarter_turns and matcher in done
+            if not repeats and all(holds(best, matcher) for holds in step.when):
+                done |= {matcher} if step.attempt is attempts.quarter_turns else set()
+                found = step.attempt(best, matcher)
+                if found.context is best.context or policy.replaces(found, best):
+                    best = found
+                yield replace(best, step=step.name)
+            if any(stop.reached(best, matcher) for stop in stops):
+                break

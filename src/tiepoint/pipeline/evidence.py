@@ -82,7 +82,9 @@ def gather(context: Context, geometry: Geometry, pool: Matches, errors: np.ndarr
     )
     held, nearby = probe(context, model, inliers)
     contrast = 3.0
-    if geometry.contest.contested > MIN_CONTESTED and geometry.rivals:
+    # A pattern that fills both images aligns everywhere under its rival too, however weak that is.
+    pattern = isinstance(model, Planar) and held > 0.5
+    if geometry.rivals and (pattern or geometry.contest.contested > MIN_CONTESTED):
         rival = geometry.rivals[0].model
         theirs = pool[rival.errors(problem.weighed(pool, rival)) < INLIER_SIGMAS]
         if len(theirs):

@@ -236,7 +236,7 @@ def _enlarged(trial: Trial, factor: float) -> Trial:
 def draw_trial(pictures: Pictures, rng: np.random.Generator) -> Trial:
     """One pair: two in three show one scene, and a quarter are noisy."""
     kind = rng.random()
-    draw = _related if kind < 0.64 else _lookalike if kind < 0.8 else _unrelated
+    draw = _related if kind < 0.66 else _lookalike if kind < 0.87 else _unrelated
     trial = draw(pictures, rng)
     trial = _harder(trial, pictures, rng) if draw is _related else trial
     noise, sigma = str(rng.choice(_NOISES)), rng.uniform(0.03, 0.26)

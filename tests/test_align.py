@@ -305,6 +305,14 @@ def test_sections_at_any_angle():
         )
 
 
+def test_a_section_that_lies_face_down():
+    maps = [about_centre(SCENE, degrees) for degrees in (0, 30, -20)]
+    maps[1] = maps[1] @ affine(np.diag([-1, 1]), np.array([730, 5]))
+    found, points = tiepoint.align([warped(grey("left"), H) for H in maps], "rigid"), STAGE + 100
+    for H, placed in zip(maps, found.transforms, strict=True):
+        assert np.abs(transform(placed @ H, points) - points).max() < 0.15
+
+
 def turning(degrees, focal=300):
     """Pictures from a camera that turns inside a cylinder, and their maps from pixels to rays."""
     wall = np.hstack([cv2.resize(picture(name), (470, 400)) for name in ("left", "astronaut")])

@@ -24,6 +24,7 @@ NEIGHBOURS = 8  # links that an image takes the lead in
 BLIND_SIDE = 400  # samples a side of a tile whose neighbours are not known
 BLIND_TRIES = 20  # pairs for each image, in the search for them
 ALL_FEATURES = 8  # up to this many images, the networks try every pair
+LOOP_ERROR = 0.005  # of a side: how far a chain of links between photos is usually off
 BATCH = 16
 
 Pair = tuple[int, int]
@@ -286,7 +287,9 @@ class Graph:
         def again(a: int, b: int) -> Link | None:
             H = first.between(a, b)
             if by_features:
-                return linker.by_features(a, b, H / np.cbrt(np.linalg.det(H)), np.inf)
+                H /= np.cbrt(abs(np.linalg.det(H)))
+                found = linker.by_patches(a, b, H, LOOP_ERROR * self.side)
+                return found or linker.by_features(a, b, H, np.inf)
             bound = max(4 * linker.factor, 0.02 * self.side)
             # An edge alone cannot place two images, but it does tighten a place that is known.
             return (None if stacked else linker.by_shift(a, b, H, bound)) or linker.by_pixels(

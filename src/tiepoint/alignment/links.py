@@ -9,19 +9,25 @@ import numpy as np
 from tiepoint.alignment.camera import falloff
 from tiepoint.alignment.inputs import Member, of_usual_size
 from tiepoint.alignment.solve import Link
+from tiepoint.core.features import Matches
 from tiepoint.core.prior import Prior
 from tiepoint.core.transforms import corners, transform
 from tiepoint.geometry.polish import agreement
 from tiepoint.pipeline.plan import Plan
+from tiepoint.pipeline.policy import Stop
 from tiepoint.pipeline.prepare import Prepared, prepare
 from tiepoint.registration.direct import Direct
 from tiepoint.registration.fit import MAX_MISS_SHARE
+from tiepoint.registration.grid import lattice, within
 from tiepoint.registration.shifts import find_shift, overlap_box, refine_pixels
 from tiepoint.registration.warp import Warp, fit_global
 
 OVERVIEW_AREA = 1_500_000
 FLOOR = 0.01  # px: no link is trusted beyond this
-MAX_POINTS = 300
+MIN_PATCHES, MAX_POINTS = 30, 300
+MIN_CORRELATION = 0.8
+LOCATED = Stop(30, 0.2)  # the search need go no further, since patches cover the overlap after it
+UNMIRRORED = ("translation", "homography", "rotation")  # others let a section lie face down
 STILL = 3  # px: tie points that move less are on the camera's own dust
 FAINT = 0.04  # of the variance of the images that have most detail: less than this is bare glass
 MIN_SLOPE = 0.002  # of the light, a px: vignetting that is less steep moves no detail
@@ -80,13 +86,45 @@ class Linker:
         to_overviews = np.linalg.inv(to_first), np.linalg.inv(to_second)
         prior = None if H is None else Prior(H, bound).transformed(*to_overviews)
         model = "homography" if self.pair_model == "homography" else "auto"
-        alignment = replace(self.plan, prior=prior).search(first, second, model)
-        if not alignment.accepted:
+        preset = self.plan.preset
+        if model == "homography" and self.plan.options["preset"] != "best":
+            preset = replace(preset, stops=(*preset.stops, LOCATED))
+        alignment = replace(self.plan, preset=preset, prior=prior).search(first, second, model)
+        mirrored = alignment.context.mirrored
+        if not alignment.accepted or (mirrored and H is None and self.model in UNMIRRORED):
             self.failures.setdefault((a, b), "different")
             return None
         matches = alignment.matches[alignment.inliers].transformed(to_first, to_second)
-        size = self.members[a].size
-        base = np.eye(3) if H is None or self.pair_model == "homography" else H
+        if H is None:
+            H = np.diag([-1.0 if mirrored else 1, 1, 1])
+        link = self._fitted(a, b, matches, H)
+        if link and link.method == "features" and model == "homography":
+            return self.by_patches(a, b, link.H, 2 * link.scatter) or link
+        return link
+
+    def by_patches(self, a: int, b: int, H: np.ndarray, doubt: float) -> Link | None:
+        """By a lattice of patches over the overlap, from an `H` that is good to `doubt` px."""
+        (first, to_first), (second, to_second) = self.prepared(a), self.prepared(b)
+        local = Warp("homography", np.linalg.solve(to_second, H @ to_first), first.size)
+        points = lattice(first.size, 40)
+        points = np.rint(points[within(local(points), second.size)])
+        points = points[np.linspace(0, len(points) - 1, min(len(points), MAX_POINTS)).astype(int)]
+        if len(points) < MIN_PATCHES:
+            return None
+        ones, variance = np.ones(len(points)), max(doubt / to_second[0, 0], 1) ** 2
+        covariances = variance * ones[:, None, None] * np.eye(2)
+        guesses = Matches(points, local(points), ones, local.slopes(points), covariances, 0 * ones)
+        found = self.plan.context(first, second).refine(guesses)
+        found = found[found.correlations > MIN_CORRELATION]
+        if len(found) < max(MIN_PATCHES, len(points) / 4):
+            return None
+        return self._fitted(a, b, found.transformed(to_first, to_second), H)
+
+    def _fitted(self, a: int, b: int, matches: Matches, start: np.ndarray) -> Link | None:
+        """By the model that, after the 3×3 map `start`, fits these matches."""
+        base = np.eye(3) if self.pair_model == "homography" else start
+        H = None
+        pixel, size = self.prepared(b)[1][0, 0], self.members[a].size
         fitted = fit_global(self.pair_model, matches, Warp("affine", base, size), self.plan.seed)
         misses = np.full(len(matches), np.inf)
         if fitted is not None:
@@ -95,7 +133,7 @@ class Linker:
             misses = np.hypot(*(transform(H, matches.points0) - matches.points1).T)
         scatter = float(np.median(misses))
         diagonal = np.hypot(*np.ptp(matches.points1, axis=0))
-        if H is None or not scatter <= max(MAX_MISS_SHARE * diagonal, to_second[0, 0]):
+        if H is None or not scatter <= max(MAX_MISS_SHARE * diagonal, pixel):
             self.failures[a, b] = "model"
             return None
         if self.moved and np.median(np.hypot(*(matches.points1 - matches.points0).T)) < STILL:
@@ -107,8 +145,8 @@ class Linker:
         ends = matches.points0[rows], matches.points1[rows]
         link = Link(a, b, H, *ends, weights[rows], "features", scatter)
         # Where the model fits to a fraction of a pixel, all the pixels place it better still.
-        close = self.model != "rotation" and scatter < 0.5 * to_second[0, 0]
-        return (close and self.by_pixels(a, b, H, round(to_second[0, 0]))) or link
+        close = self.model != "rotation" and scatter < 0.5 * pixel
+        return (close and self.by_pixels(a, b, H, round(pixel))) or link
 
     def prepared(self, k: int) -> tuple[Prepared, np.ndarray]:
         """An image's overview, ready to match, and the 3×3 map from it to the image."""

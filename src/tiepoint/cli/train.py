@@ -26,7 +26,7 @@ def train(
     out: Annotated[
         Path, option("DIR", "For the weights and the checkpoint.", "--out", "-o")
     ] = Path("weights"),
-    network: Annotated[str, option("NAME", "One of net, spot, aslfeat and filter.")] = "net",
+    network: Annotated[str, option("NAME", "net, spot, aslfeat, dkm, dense or filter.")] = "net",
     weights: Annotated[
         Path | None, option("DIR", "Start from these weights, not the shipped ones.")
     ] = None,

@@ -5,7 +5,7 @@ An attempt says which views to match. `policy` says when it is worth making.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import compress, product
 
 import numpy as np
 
@@ -41,6 +41,10 @@ MIRROR_STRENGTH = 1.3  # times that of the images as they are
 QUICK_MIN_STRENGTH, QUICK_CLEAR_STRENGTH = 5, 15
 # Zoom, tilt and axis. Walls and floors in upright pictures are foreshortened along x or y.
 SLANTS = ((1, 1, 0), (1.2, 3.5, 0), (1.2, 3.5, 90), (0.6, 5, 0), (0.6, 5, 90))
+# With such a chance of one scene, and so many cells that align, only the views within so many
+# degrees of the nearest to their turn are worth a survey.
+TURN_PROBABILITY, TURN_CELLS, TURN_SLACK_DEG = 0.9, 20, 20
+MIRROR_ZOOM, MIRROR_KEYPOINTS = 0.5, 384  # enough to tell which of two strong matches is stronger
 MIN_GUIDES, MAX_GUIDES = 6, 200
 GROWN_RELIABILITY, GROWN_RINGS = 0.45, 6
 NEW_MAP = 0.3  # a relative change of the local map at which the network begins to lose matches
@@ -68,6 +72,14 @@ def _quarter_turned(views: Iterable[tuple[ViewSpec, ViewSpec]]) -> list[ViewPair
     return [pair for pair in pairs if pair.renderable]
 
 
+def known_turn(alignment: Alignment) -> float | None:
+    """The radians by which image 1 is turned, once the matches are surely of one scene."""
+    verdict = alignment.verdict
+    if verdict.related < TURN_PROBABILITY or verdict.evidence.aligned_cells < TURN_CELLS:
+        return None
+    return float(angles(overall_map(most_reliable(alignment.matches[alignment.inliers]))[:2, :2]))
+
+
 def _best_of(
     alignment: Alignment,
     matcher: Matcher,
@@ -75,9 +87,13 @@ def _best_of(
     limit: int,
     least: float = MIN_STRENGTH,
 ) -> Alignment:
-    """Survey pairs of views under all quarter turns with `limit` keypoints, and follow up the best
-    if its strength is at `least` this."""
+    """Survey pairs of views with `limit` keypoints, under each quarter turn that is still possible,
+    and follow up the best if its strength is at `least` this."""
     pairs = _quarter_turned(views)
+    if pairs and (known := known_turn(alignment)) is not None:
+        turns = angles(np.array([pair.linear for pair in pairs]))
+        off = np.degrees(np.arccos(np.cos(turns - known)))
+        pairs = list(compress(pairs, off < off.min() + TURN_SLACK_DEG))
     alignment, strengths = _strengths(alignment, matcher, pairs, limit)
     if max(strengths, default=0) < least:
         return alignment
@@ -153,18 +169,9 @@ def quick_rotations(alignment: Alignment, matcher: Matcher) -> Alignment:
     return _matched(alignment, matcher, pairs[np.argmax(strengths)], KEYPOINTS)
 
 
-def rotations(
-    alignment: Alignment,
-    matcher: Matcher,
-    degrees: Sequence[float],
-    zoom: float = 1,
-    limit: int = SURVEY_KEYPOINTS,
-) -> Alignment:
-    """Both images at `zoom`, with the second turned by each of `degrees`."""
-    first, second = alignment.context.images
-    whole = standard_view(first, zoom)
-    views = [(whole, standard_view(second, zoom, angle)) for angle in degrees]
-    return _best_of(alignment, matcher, views, limit)
+def rotations(alignment: Alignment, matcher: Matcher, degrees: Sequence[float]) -> Alignment:
+    """With the second image turned by each of `degrees`."""
+    return _best_of(alignment, matcher, _turned_views(alignment.context, degrees), SURVEY_KEYPOINTS)
 
 
 def scale_gaps(
@@ -205,23 +212,22 @@ def slanted(alignment: Alignment, matcher: Matcher) -> Alignment:
     return _best_of(alignment, matcher, list(product(*views))[1:], SURVEY_KEYPOINTS)
 
 
-def _turned_views(context: Context, degrees: Sequence[float]) -> list[tuple[ViewSpec, ViewSpec]]:
-    return [(standard_view(context.first), standard_view(context.second, 1, a)) for a in degrees]
+def _turned_views(
+    context: Context, degrees: Sequence[float], zoom: float = 1
+) -> list[tuple[ViewSpec, ViewSpec]]:
+    first = standard_view(context.first, zoom)
+    return [(first, standard_view(context.second, zoom, angle)) for angle in degrees]
 
 
 def _afresh(
-    alignment: Alignment,
-    matcher: Matcher,
-    context: Context,
-    degrees: Sequence[float] = (0, 45),
-    least: float = 0,
+    alignment: Alignment, matcher: Matcher, context: Context, degrees: Sequence[float] = (0, 45)
 ) -> Alignment:
-    """A new alignment, of other versions of the images, if those are at `least` this strong."""
+    """A new alignment, of other versions of the images, if those could do better."""
     fresh = Alignment(context, overlay=alignment.overlay)
     if matcher.invariant:
         return quarter_turns(fresh, matcher)
     evidence = alignment.verdict.evidence
-    least = MIN_STRENGTH + max(least, evidence.support, STRENGTH_PER_CELL * evidence.aligned_cells)
+    least = MIN_STRENGTH + max(evidence.support, STRENGTH_PER_CELL * evidence.aligned_cells)
     return _best_of(fresh, matcher, _turned_views(context, degrees), SURVEY_KEYPOINTS, least)
 
 
@@ -234,15 +240,21 @@ def reversed_contrast(alignment: Alignment, matcher: Matcher) -> Alignment:
 
 def mirrored(alignment: Alignment, matcher: Matcher) -> Alignment:
     """With the second image's mirror image."""
-    context, degrees, least = alignment.context, [0.0, 45.0], 0.0
-    if alignment.verdict.confidence > 0.5 and not matcher.invariant:
+    context, degrees = alignment.context, [0.0, 45.0]
+    flipped, turn = context.flipping(), known_turn(alignment)
+    if alignment.verdict.confidence > 0.5 and turn is not None and not matcher.invariant:
         # Only a symmetric scene matches its mirror image, and then at the same slant.
-        turn = angles(overall_map(most_reliable(alignment.matches[alignment.inliers]))[:2, :2])
-        degrees = [degrees[round(4 * float(turn) / np.pi) % 2]]
-        pairs = _quarter_turned(_turned_views(context, degrees))
-        _, strengths = _strengths(alignment, matcher, pairs, SURVEY_KEYPOINTS)
-        least = MIRROR_STRENGTH * max(strengths, default=0)
-    return _afresh(replace(alignment, overlay=None), matcher, context.flipping(), degrees, least)
+        degrees = [degrees[round(4 * turn / np.pi) % 2]]
+        plain, mirror = (_glance(own, matcher, degrees) for own in (context, flipped))
+        if mirror <= MIRROR_STRENGTH * plain:
+            return alignment
+    return _afresh(replace(alignment, overlay=None), matcher, flipped, degrees)
+
+
+def _glance(context: Context, matcher: Matcher, degrees: Sequence[float]) -> float:
+    """The strength of small views under their best turn."""
+    pairs = _quarter_turned(_turned_views(context, degrees, MIRROR_ZOOM))
+    return max(map(strength, context.survey(matcher, pairs, MIRROR_KEYPOINTS)), default=0)
 
 
 def uncleaned(alignment: Alignment, matcher: Matcher) -> Alignment:

@@ -48,6 +48,10 @@ def lost(alignment: Alignment, matcher: Matcher) -> bool:
     return not (matcher.invariant or (located and verdict.related >= PROBABLE))
 
 
+def turn_unknown(alignment: Alignment, _: Matcher) -> bool:
+    return attempts.known_turn(alignment) is None
+
+
 def few_align(alignment: Alignment, _: Matcher) -> bool:
     return alignment.verdict.evidence.aligned_cells < LOCATED_CELLS
 
@@ -89,9 +93,10 @@ def replaces(rival: Alignment, current: Alignment) -> bool:
     theirs, ours = rival.verdict.evidence, current.verdict.evidence
     better = theirs.support > RIVAL_FACTOR * ours.support + RIVAL_SUPPORT
     # A symmetric building from the left looks like its mirror image from the right, but for a few
-    # places that do not align.
+    # places. Mirror images are rare, so one must align half of what a sure answer does not.
     if rival.context.mirrored != current.context.mirrored and current.verdict.related > PROBABLE:
-        better &= theirs.agreement > ours.agreement + MIRROR_GAIN
+        gain = max(MIRROR_GAIN, current.verdict.confidence * (1 - ours.agreement) / 2)
+        better &= theirs.agreement > ours.agreement + gain
     return better and rival.verdict.related > max(
         PROBABLE, min(current.verdict.related, NEARLY_SURE)
     )
@@ -145,7 +150,7 @@ class Preset:
 _PRIOR = Step("predicted_overlap", attempts.predicted_overlap, (has_prior,))
 _QUARTER_TURNS = Step("quarter_turns", attempts.quarter_turns)
 _REMATCH = Step("rematch", attempts.rematch)
-_ROTATED = Step("rotated_45", partial(attempts.rotations, degrees=(45,)), (lost,))
+_ROTATED = Step("rotated_45", partial(attempts.rotations, degrees=(45,)), (lost, turn_unknown))
 _SCALE_GAPS = Step(
     "scale_gaps", partial(attempts.scale_gaps, larger=1, smaller=(0.5, 0.25), limit=1536), (lost,)
 )

@@ -92,6 +92,11 @@ class ViewPair:
         return self.first.area_px2, self.second.area_px2
 
     @property
+    def linear(self) -> np.ndarray:
+        """The 2×2 map from image 0 to image 1 under which the two views look alike."""
+        return np.linalg.solve(self.second.linear, turn(self.turns * np.pi / 2) @ self.first.linear)
+
+    @property
     def renderable(self) -> bool:
         """Whether both views are."""
         return self.first.renderable and self.second.renderable

@@ -1,4 +1,4 @@
-"""Dense matching from start to end: guide, sweep, polish, certainty."""
+"""Dense matching from start to end: guide, sweep, polish, mend."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,18 +9,19 @@ import numpy as np
 from tiepoint.core.errors import InputError
 from tiepoint.core.features import Matches
 from tiepoint.core.threads import parallel_map, plain_blas, thread_count
-from tiepoint.dense import certainty
 from tiepoint.dense.guide import Guide, Window
-from tiepoint.dense.pair import Pair, Picture
+from tiepoint.dense.judge import chances, judged
+from tiepoint.dense.mend import mended, signs
+from tiepoint.dense.pair import Pair
 from tiepoint.dense.polish import Polished, doubled, filled, polish
 from tiepoint.dense.scout import scout
-from tiepoint.dense.sweep import sweep
+from tiepoint.dense.sweep import Swept, sweep
 from tiepoint.geometry.estimate import Geometry, Problem
 
 MAX_PIXELS, MAX_SIDE = 120_000_000, 32_000
 MAX_CELLS = 140_000_000  # pixels times labels of a sweep, at 3 bytes each
 MAX_SWEPT = 2_000_000  # pixels
-TILE, OVERLAP = 768, 24
+TILE, OVERLAP = 512, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,23 +48,19 @@ def check_size(size: tuple[int, int]) -> None:
 
 @plain_blas()
 def dense_field(
-    first: Picture,
-    second: Picture,
+    pair: Pair,
     matches: Matches,
     inliers: np.ndarray,
     geometry: Geometry,
     problem: Problem,
-    progress: Callable[[float], None] = lambda _: None,
+    progress: Callable[[float], None],
 ) -> Field:
-    """The flow of every pixel of `first`, from a pair's `matches` and their `geometry`.
+    """The flow of every pixel of a pair's first image, from its `matches` and their `geometry`.
 
     `inliers` (N,) fit the geometry. The other matches count too if their patches align, since the
     scene need not be rigid. `progress` is told the share of the work that is done.
     """
-    check_size(problem.size0)
-    check_size(problem.size1)
     progress(0)
-    pair = Pair.of(first, second, matches[inliers])
     scouted = scout(pair, matches, inliers, geometry, problem)
     guide, (low, high) = scouted.guide, scouted.parallax
 
@@ -72,14 +69,14 @@ def dense_field(
         return bool(pixels <= MAX_SWEPT and pixels * labels <= MAX_CELLS)
 
     start = pair.finest_level(affordable)
-    return _descend(pair, guide, start, first_state(pair, guide, start, low, high), progress)
+    state = first_state(pair, start, sweep(pair, guide, start, low, high))
+    return _descend(pair, guide, start, state, progress)
 
 
-def first_state(pair: Pair, guide: Guide, level: int, low: float, high: float) -> np.ndarray:
-    """(4, H, W) from a `sweep`: s, t, whether it was mutual, and the logit that it was right."""
-    swept = sweep(pair, guide, level, low, high)
-    evidence = certainty.sweep_logits(swept, pair.noise(level))
-    return np.concatenate([filled(pair, level, swept), [swept.mutual, evidence]], dtype=np.float32)
+def first_state(pair: Pair, level: int, swept: Swept) -> np.ndarray:
+    """(4, H, W): s, t, whether the sweep was mutual, and the logit that it was right."""
+    logits = judged(pair.weights, swept, pair.noise(level))
+    return np.concatenate([filled(pair, level, swept), [swept.mutual, logits]], dtype=np.float32)
 
 
 def _within(state: np.ndarray, window: Window, coarser: bool) -> np.ndarray:
@@ -93,11 +90,11 @@ def _within(state: np.ndarray, window: Window, coarser: bool) -> np.ndarray:
 
 
 def polished_in(
-    pair: Pair, guide: Guide, window: Window, state: np.ndarray, coarser: bool, rounds: int = 2
+    pair: Pair, guide: Guide, window: Window, state: np.ndarray, coarser: bool
 ) -> tuple[Polished, np.ndarray]:
     """A window polished from the `state` of its level or the next `coarser`; and its new state."""
     state = _within(state, window, coarser)
-    polished = polish(pair, guide, window, state[:2].copy(), state[2] > 0.5, rounds)
+    polished = polish(pair, guide, window, state[:2].copy(), state[2] > 0.5)
     state[:2] = polished.offsets
     return polished, state
 
@@ -119,8 +116,8 @@ def _descend(
 ) -> Field:
     """Polish from the level `start` down to full size, in tiles.
 
-    `state` (4, H, W) holds s, t, whether the sweep was mutual, and the logit that it was right.
-    From the pair's finest level on, that logit is the final one, and nothing is polished.
+    At the pair's finest level the `state` is mended, and its logit becomes the final one. Finer
+    levels are only interpolated.
     """
     size = pair.whole(0).shape
     field = Field(np.empty((*size, 2), np.float32), np.empty(size, np.float32), guide.rigid)
@@ -129,27 +126,18 @@ def _descend(
 
     def advance(tile: tuple[Window, tuple[slice, slice], tuple[slice, slice]]) -> None:
         window, part, within = tile
-        (x, y), (rows, columns), level = window.corner, window.shape, window.level
-        if level == start:
-            s, t, mutual, logits = np.ascontiguousarray(state[:, y : y + rows, x : x + columns])
+        if window.level < pair.finest:
+            own = _within(state, window, coarser=True)
         else:
-            s, t, mutual, logits = (doubled(v, window, k == 0) for k, v in enumerate(state))
-            s, t = 2 * s, 2 * t
-        offsets = np.stack([s, t])
-        if level >= pair.finest:
-            polished = polish(pair, guide, window, offsets, mutual > 0.5)
-            offsets = polished.offsets
-        if level == pair.finest:
-            zoom, noise = pair.zoom * 2**level, pair.noise(level)
-            logits = certainty.final_logits(
-                logits, polished, start - level, zoom, noise, guide.rigid
-            )
-        if level:
-            following[:, *part] = np.concatenate([offsets, [mutual, logits]])[:, *within]
+            polished, own = polished_in(pair, guide, window, state, window.level < start)
+        if window.level == pair.finest:
+            maps = signs(polished, own[2], own[3], start - window.level, pair.noise(window.level))
+            own[0], own[3] = mended(pair.weights, polished, maps, pair.zoom * 2**window.level)
+        if window.level:
+            following[:, *part] = own[:, *within]
         else:
-            places = polished.places if level == pair.finest else guide.places(window, offsets)
-            field.flow[part] = (places - window.pixels)[within]
-            field.certainty[part] = certainty.chances(logits[within])
+            field.flow[part] = (guide.places(window, own[:2]) - window.pixels)[within]
+            field.certainty[part] = chances(own[3][within])
 
     for level in range(start, -1, -1):
         following = np.empty((4 if level else 0, *pair.whole(level).shape), np.float32)

@@ -1,28 +1,20 @@
-"""The two small networks of dense matching: what they read, and what their outputs mean.
+"""Running the small networks of dense matching, and describing every pixel with one of them."""
 
-One describes every pixel for the sweep. The other mends the polished flow and gives its certainty.
-Both work at half resolution, so each output comes as four channels, one for each pixel of a cell.
-"""
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
 
 from tiepoint.core.compiled import kernel
 from tiepoint.core.weights import Weights
-from tiepoint.dense.polish import Polished, blurred
+from tiepoint.dense.pair import blurred
 
-DESCRIBER_FILE, MENDER_FILE = "dense-describer.onnx", "dense-mender.onnx"
-BANDS, SIGNS, FEATURES = 5, 20, 28  # channels: the networks' inputs, and a descriptor
-MULTIPLE = 8  # of the sides that they take
-# Where a pixel may take its parallax from: itself, these neighbours, or (last) the sweep.
-SOURCES = np.array(
-    [(0, 0)] + [(r * x, r * y) for r in (1, 3, 7) for y in (-1, 0, 1) for x in (-1, 0, 1) if x or y]
-)
-CHOICES = len(SOURCES) + 1
-LIMITS_PX = (0.5, 1, 2)  # the mender gives the logit of being right within each
+DESCRIBER_FILE = "dense-describer.onnx"
+BANDS, FEATURES = 5, 28  # the channels that it reads, and those that it gives
+MULTIPLE = 8  # of the sides that the networks take
 
 
-def _squashed(values: np.ndarray, soft: float) -> np.ndarray:
+def squashed(values: np.ndarray, soft: float) -> np.ndarray:
     """Within ±3, and nearly linear up to `soft`."""
     return cv2.divide(values, np.abs(values) + np.float32(2 * soft), scale=3)
 
@@ -31,41 +23,14 @@ def bands(tones: np.ndarray, noise: float) -> list[np.ndarray]:
     """BANDS (H, W) maps of the detail in (H, W, 3) tones with `noise` grey levels."""
     grey, *chroma = cv2.split(tones)
     details = [grey - blurred(grey, 1.5), *(own - blurred(own, 6) for own in (grey, *chroma))]
-    return [*(_squashed(own, 4 + noise) for own in details), np.full_like(grey, noise / 15)]
+    return [*(squashed(own, 4 + noise) for own in details), np.full_like(grey, noise / 15)]
 
 
-def signs(
-    polished: Polished, mutual: np.ndarray, logits: np.ndarray, halvings: int, noise: float
-) -> list[np.ndarray]:
-    """The SIGNS (H, W) maps that the mender reads, given a sweep `halvings` levels coarser."""
-    s, (ux, uy), soft = polished.offsets[0], polished.directions, 2 + 0.3 * noise
+def run(weights: Weights, file: str, maps: Sequence[np.ndarray]) -> np.ndarray:
+    """A network's outputs for (H, W) `maps`, as (channels, 2, 2, H/2, W/2).
 
-    def along(values: np.ndarray) -> np.ndarray:
-        gx, gy = (cv2.Sobel(values, -1, k, 1 - k, ksize=1, scale=0.5) for k in (1, 0))
-        return gx * ux + gy * uy
-
-    ours, theirs = polished.ours, polished.theirs
-    slope, gap = along(ours + theirs) / 2, ours - theirs
-    return [
-        *bands(polished.tones, noise),
-        _squashed(ours, soft),
-        _squashed(np.abs(gap), soft),
-        _squashed(np.abs(slope), soft),
-        _squashed(gap * slope / (slope * slope + soft * soft), 0.4),
-        *(_squashed(s - blurred(s, sigma), sigma**0.5 / 4) for sigma in (1.5, 6, 20)),
-        _squashed(polished.start - s, 0.7),
-        _squashed(along(s), 0.3),
-        np.log(polished.information + np.float32(0.01)) / 3,
-        _squashed(logits, 3),
-        mutual,
-        polished.valid.astype(np.float32),
-        np.full_like(s, min(halvings, 2)),
-        _squashed(np.abs(polished.offsets[1]), 0.3),
-    ]
-
-
-def _run(weights: Weights, file: str, maps: list[np.ndarray]) -> np.ndarray:
-    """(channels, 2, 2, rows, columns): the outputs, by a pixel's row and column within its cell."""
+    It works at half resolution, so a pixel is found by its row and column within its cell.
+    """
     height, width = maps[0].shape
     below, beside = -height % MULTIPLE, -width % MULTIPLE
     inputs = np.empty((1, len(maps), height + below, width + beside), np.float32)
@@ -77,19 +42,7 @@ def _run(weights: Weights, file: str, maps: list[np.ndarray]) -> np.ndarray:
 
 def features(weights: Weights, tones: np.ndarray, noise: float, out: np.ndarray) -> None:
     """Describe (H, W, 3) tones in the first FEATURES lanes of `out`, (H, W, lanes) uint8."""
-    _as_bytes(_run(weights, DESCRIBER_FILE, bands(tones, noise)), out)
-
-
-def mended(
-    weights: Weights, polished: Polished, maps: list[np.ndarray], zoom: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """From the `signs`: a better s, and the logit that it is right within 1 px of image 1, in which
-    a pixel is `zoom` px wide. Both are (H, W)."""
-    found, at = _run(weights, MENDER_FILE, maps), max(1 + min(-np.log2(zoom), 1), -3)
-    # Limits below the smallest are extrapolated.
-    shares = [1 - at, at, 0] if at < 1 else [0, 2 - at, at - 1]
-    s, logits = _chosen(found, polished.offsets[0], polished.start, np.array(shares, np.float32))
-    return s, logits
+    _as_bytes(run(weights, DESCRIBER_FILE, bands(tones, noise)), out)
 
 
 @kernel
@@ -106,30 +59,3 @@ def _as_bytes(found: np.ndarray, out: np.ndarray) -> None:
         for x in range(width):
             for k in range(FEATURES):
                 out[y, x, k] = line[x & 1, k, x >> 1]
-
-
-@kernel
-def _chosen(found: np.ndarray, s: np.ndarray, swept: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """(2, H, W). `found` scores the CHOICES, then holds a step for s, and the logits."""
-    height, width = s.shape
-    out = np.empty((2, height, width), np.float32)
-    best, which = np.empty(found.shape[4], np.float32), np.empty(found.shape[4], np.int32)
-    for y in range(height):
-        for odd in range(2):
-            best[:] = -np.inf
-            which[:] = 0
-            for k in range(CHOICES):
-                row = found[k, y & 1, odd, y >> 1]
-                for x in range(len(row)):
-                    which[x] = k if row[x] > best[x] else which[x]
-                    best[x] = max(best[x], row[x])
-            for x in range(odd, width, 2):
-                k, value, logit = which[x >> 1], swept[y, x], np.float32(0)
-                if k < len(SOURCES):
-                    u = min(max(x + SOURCES[k, 0], 0), width - 1)
-                    v = min(max(y + SOURCES[k, 1], 0), height - 1)
-                    value = s[v, u] + found[CHOICES, v & 1, u & 1, v >> 1, u >> 1]
-                for k in range(len(shares)):
-                    logit += shares[k] * found[CHOICES + 1 + k, y & 1, odd, y >> 1, x >> 1]
-                out[0, y, x], out[1, y, x] = value, logit
-    return out

@@ -10,6 +10,7 @@ import numpy as np
 from tiepoint.core.features import Matches
 from tiepoint.core.transforms import scales
 from tiepoint.core.view import View
+from tiepoint.core.weights import Weights
 from tiepoint.dense.guide import Window
 from tiepoint.geometry.refine import Levels
 
@@ -69,19 +70,20 @@ class Picture:
 @dataclass(frozen=True, eq=False)
 class Pair:
     """`zoom` is how much larger things usually are in `second`. The 3×4 map `tone` takes its tones
-    to those of `first`, to within `tone_errors` (3,) grey levels."""
+    to those of `first`, to within `tone_errors` (3,) grey levels. `weights` hold the networks."""
 
     first: Picture
     second: Picture
+    weights: Weights
     zoom: float
     tone: np.ndarray
     tone_errors: np.ndarray
 
     @classmethod
-    def of(cls, first: Picture, second: Picture, ties: Matches) -> "Pair":
+    def of(cls, first: Picture, second: Picture, weights: Weights, ties: Matches) -> "Pair":
         """As the tie points say."""
         zoom = float(np.median(scales(ties.affines)))
-        rough = cls(first, second, zoom, np.eye(3, 4), np.zeros(3))
+        rough = cls(first, second, weights, zoom, np.eye(3, 4), np.zeros(3))
         level, few = min(rough.finest + 2, len(first.pyramid) - 1), ties[:: 1 + len(ties) // 2000]
         ours = first.read(few.points0[None].astype(np.float32), level, True)[0][0]
         theirs = rough.read(few.points1[None].astype(np.float32), level, True)[0][0]
@@ -89,7 +91,9 @@ class Pair:
         gaps = ours - gain * theirs
         offsets = np.median(gaps, axis=0)
         errors = 1.5 * np.median(np.abs(gaps - offsets), axis=0)
-        return cls(first, second, zoom, np.column_stack([gain * np.eye(3), offsets]), errors)
+        return cls(
+            first, second, weights, zoom, np.column_stack([gain * np.eye(3), offsets]), errors
+        )
 
     @property
     def finest(self) -> int:
@@ -120,6 +124,15 @@ class Pair:
         if chroma:
             return cv2.transform(values, self.tone), valid
         return values * float(self.tone[0, 0]) + float(self.tone[0, 3]), valid
+
+
+def blurred(values: np.ndarray, sigma: float) -> np.ndarray:
+    """A Gaussian blur; a wide one is done at a lower resolution."""
+    if sigma < 6:
+        return cv2.GaussianBlur(values, (2 * int(2.5 * sigma + 0.5) + 1,) * 2, sigma)
+    size = values.shape[1], values.shape[0]
+    small = cv2.resize(values, [-(-side // 4) for side in size], interpolation=cv2.INTER_AREA)
+    return cv2.resize(cv2.GaussianBlur(small, (0, 0), sigma / 4), size)
 
 
 def calmed(tones: np.ndarray, noise: float) -> np.ndarray:

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from tiepoint.dense.guide import Guide, Window
-from tiepoint.dense.pair import Pair, calmed, steps
+from tiepoint.dense.pair import Pair, blurred, calmed, steps
 from tiepoint.dense.planes import fit_planes, weighted_median
 from tiepoint.dense.sweep import Swept
 
@@ -49,22 +49,12 @@ def spread_of(values: np.ndarray, side: int) -> np.ndarray:
     return cv2.morphologyEx(values, cv2.MORPH_GRADIENT, np.ones((side, side), np.uint8))
 
 
-def blurred(values: np.ndarray, sigma: float) -> np.ndarray:
-    """A Gaussian blur; a wide one is done at a lower resolution."""
-    if sigma < 6:
-        return cv2.GaussianBlur(values, (2 * int(2.5 * sigma + 0.5) + 1,) * 2, sigma)
-    size = values.shape[1], values.shape[0]
-    small = cv2.resize(values, [-(-side // 4) for side in size], interpolation=cv2.INTER_AREA)
-    return cv2.resize(cv2.GaussianBlur(small, (0, 0), sigma / 4), size)
-
-
 def polish(
     pair: Pair,
     guide: Guide,
     window: Window,
     offsets: np.ndarray,
     mutual: np.ndarray,
-    rounds: int = ROUNDS,
 ) -> Polished:
     """Snap the jumps of s to the image's edges, then align the images by Gauss-Newton steps.
 
@@ -87,13 +77,13 @@ def polish(
         return fine, np.sqrt(blurred(fine * fine, 8) + floor)
 
     ours, strength = detail(np.ascontiguousarray(tones[..., 0]))
-    for done in range(rounds + 1):
+    for done in range(ROUNDS + 1):
         offsets = np.stack([s, t]).clip(-MAX_OFFSET, MAX_OFFSET)
         places = guide.places(window, offsets)
         grey, valid = pair.read(places, level, chroma=False)
         theirs, their_strength = detail(grey)
         theirs *= strength / their_strength
-        if done == rounds:
+        if done == ROUNDS:
             break
         gap, both = ours - theirs, ours + theirs
         gx, gy = (cv2.Sobel(both, -1, k, 1 - k, ksize=1, scale=0.25) for k in (1, 0))

@@ -6,9 +6,9 @@ import numpy as np
 
 from tiepoint.core.features import Matches
 from tiepoint.core.transforms import scales
-from tiepoint.dense import certainty
 from tiepoint.dense.fit import STIFF, fit_guide
 from tiepoint.dense.guide import Guide, Window
+from tiepoint.dense.judge import chances, judged
 from tiepoint.dense.pair import Pair
 from tiepoint.dense.polish import filled
 from tiepoint.dense.sweep import sweep
@@ -85,8 +85,8 @@ def _swept(pair: Pair, guide: Guide) -> Scouted:
     level = pair.finest_level(lambda window: np.prod(window.shape) <= SCOUT_PIXELS)
     reach = REACH * max(pair.whole(0).shape)
     swept = sweep(pair, guide, level, guide.parallax[0] - reach, guide.parallax[1] + reach)
-    chances = certainty.chances(certainty.sweep_logits(swept, pair.noise(level)))
-    return Scouted(guide, pair.whole(level), filled(pair, level, swept), chances)
+    right = chances(judged(pair.weights, swept, pair.noise(level)))
+    return Scouted(guide, pair.whole(level), filled(pair, level, swept), right)
 
 
 def _grown(pair: Pair, scouted: Scouted) -> Matches:

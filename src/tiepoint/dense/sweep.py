@@ -1,7 +1,7 @@
 """Semi-global matching along the guide's curves (Hirschmüller, 2008).
 
 Each path listens to two neighbours, as in More Global Matching (Facciolo et al., 2015), which
-leaves no streaks. Pixels are compared by a soft census, which changes of light leave alone.
+leaves no streaks. Pixels are compared by learned descriptors, which bear noise and other light.
 """
 
 from dataclasses import dataclass
@@ -11,14 +11,12 @@ import numpy as np
 
 from tiepoint.core.compiled import kernel
 from tiepoint.core.threads import parallel_map
+from tiepoint.core.weights import Weights
 from tiepoint.dense.guide import Guide, Window
 from tiepoint.dense.lanes import LABEL_LANES, LANES, capped_distance, path_step
+from tiepoint.dense.learned import FEATURES, features
 from tiepoint.dense.pair import Pair, calmed, steps
 
-_AROUND = np.array(
-    [(x, y) for y in range(-2, 3) for x in range(-2, 3) if x or y]
-    + [(3, 0), (-3, 0), (0, 3), (0, -3)]
-)
 CAP = 24  # the most that one entry of a descriptor counts, so that a cost is at most 96
 UNSEEN = 46  # the cost of a label that leads out of the other image
 STEP, JUMP, JUMP_AT_EDGE = 12, 128, 20  # penalties for the next label, and for any other
@@ -67,7 +65,7 @@ def sweep(pair: Pair, guide: Guide, level: int, low: float, high: float) -> Swep
     valids = np.ones(own.shape, bool) if mask is None else mask > 0, valid
     # Tones help against noise, as far as the tie points show that they can be relied on.
     gains = noise / np.array([7.5, 5, 5]) * np.minimum(1, 0.4 * noise / (pair.tone_errors + 1))
-    described = parallel_map(lambda image: describe(image, noise, gains), images)
+    described = parallel_map(lambda image: describe(pair.weights, image, noise, gains), images)
 
     def search(side: int) -> np.ndarray:
         # A border that is not valid catches the labels that lead outside.
@@ -98,45 +96,17 @@ def sweep(pair: Pair, guide: Guide, level: int, low: float, high: float) -> Swep
     return Swept(s, labels > 0, lead / firmness, cost, dip)
 
 
-def describe(tones: np.ndarray, noise: float, gains: np.ndarray) -> np.ndarray:
-    """(H, W, LANES) uint8 descriptors of (H, W, 3) tones: a census, then the tones times `gains`.
+def describe(weights: Weights, tones: np.ndarray, noise: float, gains: np.ndarray) -> np.ndarray:
+    """(H, W, LANES) uint8 descriptors of (H, W, 3) tones with `noise` grey levels.
 
-    Under `noise` grey levels, the census is wider, softer, and taken of a smoother image.
+    They hold the network's features, and then the tones times `gains`.
     """
-    around = np.rint(_AROUND * min(1 + 0.1 * noise, 3)).astype(int)
-    grey = np.ascontiguousarray(tones[..., 0])
-    plain: np.ndarray = np.zeros((*tones.shape[:2], 4), np.uint8)
+    found = np.zeros((*tones.shape[:2], LANES), np.uint8)
+    features(weights, tones, noise, found)
     if noise:
-        grey = cv2.GaussianBlur(grey, (0, 0), min(0.3 + 0.03 * noise, 1.5))
-        scaled = np.column_stack([np.diag(gains), [0, 128, 128]])[[0, 0, 1, 2]] / [
-            [2],
-            [2],
-            [1],
-            [1],
-        ]
+        scaled = np.column_stack([np.diag(gains * [0.5, 1, 1]), [0, 128, 128]])[[0, 0, 1, 2]]
         plain = cv2.transform(cv2.GaussianBlur(tones, (0, 0), 0.1 * noise), scaled)
-        plain = plain.clip(0, 255).astype(np.uint8)
-    padded = np.pad(grey, around.max(), "edge")
-    return _census(padded, around + around.max(), plain, np.float32(3 + 1.15 * noise))
-
-
-@kernel
-def _census(padded: np.ndarray, around: np.ndarray, plain: np.ndarray, soft: float) -> np.ndarray:
-    height, width, _ = plain.shape
-    reach = (padded.shape[0] - height) // 2
-    found, line = np.empty((height, width, LANES), np.uint8), np.empty((LANES, width), np.uint8)
-    for y in range(height):
-        centre = padded[y + reach, reach:]
-        for k in range(len(around)):
-            neighbour = padded[y + around[k, 1], around[k, 0] :]
-            for x in range(width):
-                gap = neighbour[x] - centre[x]
-                line[k, x] = np.int32(np.float32(128.5) + np.float32(32) * gap / (abs(gap) + soft))
-        for x in range(width):
-            for k in range(LANES - 4):
-                found[y, x, k] = line[k, x]
-            for k in range(4):
-                found[y, x, LANES - 4 + k] = plain[y, x, k]
+        found[..., FEATURES:] = plain.clip(0, 255)
     return found
 
 

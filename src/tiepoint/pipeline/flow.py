@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tiepoint.core.result import Result
 from tiepoint.dense.depth import depth_map
-from tiepoint.dense.field import Field, dense_field
-from tiepoint.dense.pair import Picture
+from tiepoint.dense.field import Field, check_size, dense_field
+from tiepoint.dense.pair import Pair, Picture
 from tiepoint.pipeline.alignment import Alignment
 from tiepoint.pipeline.prepare import Prepared
 
@@ -15,16 +15,14 @@ def flow_of(alignment: Alignment, progress: Callable[[float], None] | None = Non
     """The dense field of an alignment with a geometry. `progress` is told the share done."""
     assert alignment.geometry is not None
     context = alignment.context
+    for image in context.images:
+        check_size(image.size)
+    matches, inliers = alignment.matches, alignment.inliers
     with context.timed("dense"):
-        return dense_field(
-            picture_of(context.first),
-            picture_of(context.second),
-            alignment.matches,
-            alignment.inliers,
-            alignment.geometry,
-            context.problem,
-            progress or (lambda _: None),
-        )
+        pictures = picture_of(context.first), picture_of(context.second)
+        pair = Pair.of(*pictures, context.weights, matches[inliers])
+        report = progress or (lambda _: None)
+        return dense_field(pair, matches, inliers, alignment.geometry, context.problem, report)
 
 
 def with_flow(

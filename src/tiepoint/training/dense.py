@@ -1,6 +1,7 @@
-"""The two networks of dense matching, their training pairs and their loss.
+"""The networks of dense matching, their training pairs and their loss.
 
-The mender learns from the real sweep and polish, run on small layered scenes.
+The judge and the mender learn from the real sweep and polish, which run on small layered scenes
+with the weights that the run starts from. After a long run, train once more from its result.
 """
 
 from pathlib import Path
@@ -14,21 +15,24 @@ from torch.nn import functional as F
 from tiepoint.core.atomic import atomic_path
 from tiepoint.core.features import Matches
 from tiepoint.core.image import Image
-from tiepoint.dense import learned
+from tiepoint.core.weights import Weights
+from tiepoint.dense import judge, learned, mend
 from tiepoint.dense.field import first_state, polished_in
 from tiepoint.dense.guide import Guide, Window
-from tiepoint.dense.learned import CHOICES, FEATURES, LIMITS_PX, SOURCES
+from tiepoint.dense.mend import CHOICES, LIMITS_PX, SOURCES
 from tiepoint.dense.pair import Pair
-from tiepoint.dense.sweep import CAP
+from tiepoint.dense.sweep import CAP, sweep
 from tiepoint.pipeline.flow import picture_of
 from tiepoint.pipeline.prepare import prepare
 from tiepoint.training import sensors
 from tiepoint.training.export import Samples, to_onnx
 from tiepoint.training.layers import layered
+from tiepoint.training.losses import half_precision
 from tiepoint.training.pictures import Pictures
 
 SIDE = 160
 NOISY = 0.35  # the share of the pairs
+JUDGED = 1000  # pixels of a pair
 REACH = 20  # labels on either side, among which a descriptor must find the true one
 TEMPERATURE = 5.0  # the cost of a label that is e times less likely
 FEATURE_UNIT = 12.0  # in the descriptor's bytes
@@ -73,8 +77,9 @@ class DenseNetworks(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.describer = Hourglass(learned.BANDS, FEATURES, 4, FEATURE_UNIT)
-        self.mender = Hourglass(learned.SIGNS, CHOICES + 1 + len(LIMITS_PX), 2)
+        self.describer = Hourglass(learned.BANDS, learned.FEATURES, 4, FEATURE_UNIT)
+        self.mender = Hourglass(mend.SIGNS, CHOICES + 1 + len(LIMITS_PX), 2)
+        self.judge = nn.Sequential(_conv(judge.CUES, 16, 1), nn.Conv2d(16, 1, 1))
         assert self.mender.head.bias is not None
         nn.init.zeros_(self.mender.head.weight)
         nn.init.zeros_(self.mender.head.bias)
@@ -106,11 +111,14 @@ def _recorded(
     return recorded
 
 
-def dense_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def dense_sample(
+    start: Path, pictures: Pictures, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
     """One layered scene, swept and polished along straight curves in the `direction` (2,).
 
-    bands (2, BANDS, S, S) and signs (SIGNS, S, S): the networks' inputs. The rest are (S, S). s and
-    swept: the polished parallax, and the sweep's. truth: the true one. across: the error of t.
+    bands (2, BANDS, S, S), cues (CUES, JUDGED, 1) and signs (SIGNS, S, S): the networks' inputs.
+    found (JUDGED,): whether the sweep was right. The rest are (S, S). s and swept: the polished
+    parallax, and the sweep's. truth: the true one. across: the error of t.
     """
     angle = rng.integers(4) * np.pi / 2 + rng.choice([0, rng.normal(0, 0.05), rng.uniform(-1, 1)])
     u, n = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]], np.float32)
@@ -133,15 +141,22 @@ def dense_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.n
     ties = Matches(points0, points0 + shifts, nothing, eye, eye, nothing)
     views = _recorded(scene.images, noisy, rng)
     first, second = (picture_of(prepare(Image(view))) for view in views)
-    pair, start = Pair.of(first, second, ties), int(rng.choice(3, p=[0.8, 0.15, 0.05]))
-    state, rounds = first_state(pair, guide, start, low, high), int(rng.choice([1, 2]))
-    for level in range(start, -1, -1):
-        polished, state = polished_in(pair, guide, pair.whole(level), state, level < start, rounds)
+    pair = Pair.of(first, second, Weights(start), ties)
+    top = int(rng.choice(3, p=[0.8, 0.15, 0.05]))
+    swept, pitch = sweep(pair, guide, top, low, high), 2**top
+    y, x = rng.integers(SIDE // pitch, size=(2, JUDGED))
+    there = y * pitch + pitch // 2, x * pitch + pitch // 2
+    found = scene.visible[there] & (np.abs(swept.parallax[y, x] - truth[there] / pitch) < 1.5)
+    state = first_state(pair, top, swept)
+    for level in range(top, -1, -1):
+        polished, state = polished_in(pair, guide, pair.whole(level), state, level < top)
     noise, (s, across, mutual, logits) = pair.noise(0), state
     theirs = pair.read(guide.places(pair.whole(0)), 0, chroma=True)[0]
     return {
         "bands": np.array([learned.bands(v, noise) for v in (polished.tones, theirs)], np.float16),
-        "signs": np.array(learned.signs(polished, mutual, logits, start, noise), np.float16),
+        "signs": np.array(mend.signs(polished, mutual, logits, top, noise), np.float16),
+        "cues": judge.cues(swept, pair.noise(top))[:, y, x, None],
+        "found": found.astype(np.float32),
         "direction": u,
         "s": s,
         "swept": polished.start,
@@ -151,27 +166,49 @@ def dense_sample(pictures: Pictures, rng: np.random.Generator) -> dict[str, np.n
     }
 
 
-def _describer_loss(describer: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-    """The cross-entropy of the true label under the sweep's costs, at every fifth column."""
-    found = F.pixel_shuffle(describer(batch["bands"].flatten(0, 1).float()).float(), 2)
-    ours, theirs = found.clamp(-128, 127).unflatten(0, (-1, 2)).unbind(1)
-    ours, truth, visible = (v[..., 2::5] for v in (ours, batch["truth"], batch["visible"]))
-    labels = torch.arange(-REACH, REACH, device=ours.device)
-    y, x = (torch.arange(SIDE, device=ours.device).float() for _ in "yx")
+def _outputs(network: nn.Module, inputs: Tensor) -> Tensor:
+    """(B, outputs, H, W) float32."""
+    with half_precision(inputs.device):
+        found = network(inputs.float().contiguous(memory_format=torch.channels_last))
+    return F.pixel_shuffle(found, 2).float()
+
+
+def describer_loss(describer: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    """The cross-entropy of the true label under the sweep's costs, at one pixel in fifteen."""
+    found = _outputs(describer, batch["bands"].flatten(0, 1)).clamp(-128, 127).permute(0, 2, 3, 1)
+    ours, truth, visible = (
+        v[:, 1::3, 2::5] for v in (found[::2], batch["truth"], batch["visible"])
+    )
+    labels, line, pairs = (
+        torch.arange(*ends, device=found.device)
+        for ends in ((-REACH, REACH), (SIDE,), (1, len(found), 2))
+    )
     ux, uy = batch["direction"][:, :, None, None, None].unbind(1)
-    ends = x[2::5, None] + labels * ux, y[:, None, None] + labels * uy
-    at = (2 * torch.stack(torch.broadcast_tensors(*ends), 4) + 1) / SIDE - 1
-    seen = F.grid_sample(theirs, at.flatten(2, 3), align_corners=False).unflatten(3, at.shape[2:4])
-    costs = (ours[..., None] - seen).abs().clamp(max=CAP).sum(1) / 8
-    inside = at.abs().amax(4) < 1 - 1 / SIDE
+    x, y = line[2::5, None] + labels * ux, line[1::3, None, None] + labels * uy
+    inside = (x >= 0) & (x < SIDE - 1) & (y >= 0) & (y < SIDE - 1)
+    # The sweep reads the mean of two pixels. Either stands for both here.
+    half = 0.25 + 0.5 * (torch.rand_like(truth[..., None]) < 0.5)
+    at = (
+        (pairs[:, None, None, None] * SIDE + (y + half).long()) * SIDE + (x + half).long()
+    ) * inside
+    seen = found.flatten(0, 2).index_select(0, at.flatten()).unflatten(0, at.shape)
+    costs = (ours[..., None, :] - seen).abs().clamp(max=CAP).sum(4) / 8
     tents = (1 - (truth[..., None] - labels).abs()).relu() * inside * visible[..., None]
     scores = (costs + 200 * ~inside).div(-TEMPERATURE).log_softmax(3)
     return -(tents * scores).sum() / tents.sum().clamp(min=1)
 
 
 def dense_loss(networks: DenseNetworks, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """Both networks' losses, and the share of visible pixels that end within half a pixel."""
-    found = F.pixel_shuffle(networks.mender(batch["signs"].float()).float(), 2)
+    """The networks' losses, and the share of visible pixels that end within half a pixel."""
+    loss, right = mender_loss(networks.mender, batch)
+    said = networks.judge(batch["cues"]).flatten(1)
+    loss = loss + F.binary_cross_entropy_with_logits(said, batch["found"])
+    return loss + describer_loss(networks.describer, batch), right
+
+
+def mender_loss(mender: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The error that is expected of its choices, and the cross-entropy of its certainty."""
+    found = _outputs(mender, batch["signs"])
     scores, step, logits = found.split([CHOICES, 1, len(LIMITS_PX)], 1)
     reach, visible = int(SOURCES.max()), batch["visible"][:, None]
     padded = F.pad(batch["s"][:, None] + step, [reach] * 4, "replicate")
@@ -185,8 +222,7 @@ def dense_loss(networks: DenseNetworks, batch: dict[str, Tensor]) -> tuple[Tenso
     left = gaps.detach().gather(1, scores.argmax(1, keepdim=True)).hypot(batch["across"][:, None])
     right = torch.cat([(left < limit) & visible for limit in LIMITS_PX], 1)
     doubting = F.binary_cross_entropy_with_logits(logits, right.float())
-    loss = 4 * mending + 0.5 * doubting + _describer_loss(networks.describer, batch)
-    return loss, right[:, 0].sum() / visible.sum().clamp(min=1)
+    return 4 * mending + 0.5 * doubting, right[:, 0].sum() / visible.sum().clamp(min=1)
 
 
 def export_dense(networks: DenseNetworks, _: Samples, folder: Path) -> None:
@@ -194,7 +230,8 @@ def export_dense(networks: DenseNetworks, _: Samples, folder: Path) -> None:
     axes = {name: {2: f"{name}_rows", 3: f"{name}_columns"} for name in ("inputs", "outputs")}
     for network, channels, file in (
         (networks.describer, learned.BANDS, learned.DESCRIBER_FILE),
-        (networks.mender, learned.SIGNS, learned.MENDER_FILE),
+        (networks.judge, judge.CUES, judge.JUDGE_FILE),
+        (networks.mender, mend.SIGNS, mend.MENDER_FILE),
     ):
         with atomic_path(folder / file) as path:
             to_onnx(network, {"inputs": torch.zeros(1, channels, 16, 24)}, path, axes)

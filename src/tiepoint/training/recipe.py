@@ -17,7 +17,9 @@ from tiepoint.core.atomic import atomic_path, make_folder
 from tiepoint.core.digests import file_digest
 from tiepoint.core.errors import InputError, check_choice
 from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights, write_manifest
-from tiepoint.dense.learned import DESCRIBER_FILE, MENDER_FILE
+from tiepoint.dense.judge import JUDGE_FILE
+from tiepoint.dense.learned import DESCRIBER_FILE
+from tiepoint.dense.mend import MENDER_FILE
 from tiepoint.features import aslfeat
 from tiepoint.features.network import FLOAT_NETWORK_FILE, NETWORK_FILE
 from tiepoint.filters.learned import FILTER_FILE
@@ -43,8 +45,8 @@ VALIDATIONS = 10  # in a run
 
 @dataclass(frozen=True)
 class Recipe:
-    """`sample` takes pictures and a generator; and first the folder of the sparse network, if this
-    one is trained `on_net`. `loss` takes the module and a batch; and first that network itself, if
+    """`sample` takes pictures and a generator; and first the folder of the weights that make its
+    pairs, if trained `on_net`. `loss` takes the module and a batch; and first that network itself, if
     it has a `frozen_net`. `export` takes the trained module, samples and a folder. `files` are the
     float weights, then what is exported. `batch` suits a CPU. `static` is as in `fit`."""
 
@@ -103,8 +105,9 @@ RECIPES = {
         dense.dense_sample,
         dense.dense_loss,
         dense.export_dense,
-        ("dense.safetensors", DESCRIBER_FILE, MENDER_FILE),
+        ("dense.safetensors", DESCRIBER_FILE, JUDGE_FILE, MENDER_FILE),
         4,
+        on_net=True,
         static=True,
     ),
     "filter": Recipe(

@@ -10,7 +10,7 @@ from tiepoint.core.extras import require
 from tiepoint.core.weights import Weights
 from tiepoint.features import classic, multiscale
 from tiepoint.features.network import NETWORK_FILE, NetworkExtractor, quarter_turned
-from tiepoint.matchers import spot
+from tiepoint.matchers import dkm, spot
 from tiepoint.matchers.base import KeypointMatcher, Matcher
 from tiepoint.matchers.nearest import nearest_neighbours
 from tiepoint.matchers.outside import FunctionMatcher
@@ -102,6 +102,9 @@ def _published(name: str, summary: str, licence: str, *checkpoints: str) -> Meth
 _TABLE = (
     Method("net", "Our detector-descriptor network", net),
     Method("spot", "Our spot-guided transformer, without a detector", _spot, variants=True),
+    Method(
+        "dkm", "Our DKM: matches sampled from a dense warp", lambda w: dkm.DkmMatcher(w, net(w))
+    ),
     Method("sift", "SIFT, from OpenCV", _classic(classic.sift)),
     Method("rootsift", "SIFT under the Hellinger distance", _classic(classic.root_sift)),
     # Its squared distances are Hamming distances already.

@@ -7,7 +7,13 @@ from pathlib import Path
 import pytest
 from scenes import ROOT
 
-LAYERS = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / "architecture.md").read_text("utf-8"), re.M)
+
+def read(page):
+    return (ROOT / page).read_text("utf-8")
+
+
+LAYERS = re.findall(r"^\| `(\w+)` \|", read("docs/architecture.md"), re.M)
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 
 
 def test_every_folder_has_its_place():
@@ -24,30 +30,24 @@ def test_imports_point_to_earlier_folders(layer):
     assert imported <= set(LAYERS[: LAYERS.index(layer) + 1])
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(
-            f"docs/{name}.md"
-            for name in (
-                "matching",
-                "methods",
-                "registration",
-                "evaluation",
-                "collections",
-                "training",
-            )
-        ),
-    ],
-)
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if re.search("```(sh|python)", read(p))])
 def test_examples_run(run, page):
     for module in {"docs/collections.md": ["pycolmap"], "docs/training.md": ["torch", "onnx"]}.get(
         page, []
     ):
         pytest.importorskip(module)
     Path("examples").symlink_to(ROOT / "examples")
-    text = (ROOT / page).read_text("utf-8")
+    text = read(page)
     for code in re.findall(r"```python\n(.*?)```", text, re.S):
         exec(code, {})
     for block in re.findall(r"```sh\n(.*?)```", text, re.S):

@@ -57,6 +57,14 @@ def test_watermarks_axes_and_logos_make_no_match(seed):
     assert not tiepoint.match(draw(grey("left")), draw(grey("astronaut")))
 
 
+@pytest.mark.parametrize(("zoom", "cut"), [(1, 0), (1, 20), (0.25, 0), (0.5, 0)])
+def test_a_copy_that_stays_in_place_is_the_scene_and_no_overlay(zoom, cut):
+    image = resized(grey("left"), (1480, 1000))[0]
+    small, H = resized(image, (round(1480 * zoom), round(1000 * zoom)))
+    result = tiepoint.match(image, small[cut:, cut:])
+    assert transfer_error(result, affine(np.eye(2), np.array([-cut, -cut])) @ H) < 0.1
+
+
 @pytest.mark.parametrize("strip", [25, 45])
 def test_tiles_that_share_a_narrow_strip_match(strip):
     image = resized(picture("left"), (1000, 675))[0]

@@ -94,7 +94,7 @@ class Evidence:
                 -np.log(1.02 - self.handed),
                 self.handed,
                 -np.log(max(self.gap / 1.5, 1)),  # chance has more places to find a small image in
-                self.moving,
+                max(self.moving, self.agreement),  # all of a fixed camera's scene stays in place
                 -np.log(1.01 - self.correlation),
                 self.planar,
                 self.posed,

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tiepoint.core.features import Matches
+from tiepoint.core.transforms import homogeneous
 from tiepoint.geometry.estimate import MIN_MATCHES, Geometry, estimate
 from tiepoint.geometry.models import Planar
 from tiepoint.geometry.ordering import in_order
@@ -16,7 +17,7 @@ from tiepoint.matchers.base import Matcher, Proposals
 from tiepoint.matchers.guided import guided_matches
 from tiepoint.pipeline import overlays
 from tiepoint.pipeline.context import Context, Filtered
-from tiepoint.pipeline.evidence import gather
+from tiepoint.pipeline.evidence import gather, probe
 from tiepoint.pipeline.pooling import merge, spread
 
 MAX_REFINED = 700  # per attempt
@@ -24,6 +25,7 @@ MAX_GUIDED = 500
 MIN_ANCHORS, ENOUGH_ANCHORS = 4, 400
 GUIDED_ROUNDS = 2
 MIN_REPORTED = 0.2  # the reliability of a tie point that only an epipolar line has checked
+SCENE_AGREEMENT = 0.65  # of the textured places: more than any frame or watermark holds
 MIN_RELIABILITY = 0.4  # of a match that others are sought from
 
 
@@ -140,9 +142,18 @@ def uncovered(alignment: Alignment, matches: Matches) -> tuple[Alignment, Matche
     context, overlay = alignment.context, alignment.overlay
     if overlay is None and len(suspects := overlays.suspects(matches, *context.images)):
         overlay = overlays.find_overlay(context.refine(suspects), *context.images)
+        if overlay and _fills_frame(context, overlay.matches):
+            overlay = None
     if overlay is None:
         return alignment, matches
     return replace(alignment, overlay=overlay), matches[~overlay.covers(matches, *context.images)]
+
+
+def _fills_frame(context: Context, still: Matches) -> bool:
+    """Whether most of the picture aligns as these matches do, so that they are the scene."""
+    rows = np.linalg.lstsq(homogeneous(still.points0), still.points1)[0].T
+    model = Planar.of("affine", np.vstack([rows, [0, 0, 1]]), still)
+    return probe(context, model, still)[0] > SCENE_AGREEMENT
 
 
 def _guided(alignment: Alignment, proposals: Proposals) -> Alignment:

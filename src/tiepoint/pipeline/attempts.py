@@ -44,7 +44,7 @@ SLANTS = ((1, 1, 0), (1.2, 3.5, 0), (1.2, 3.5, 90), (0.6, 5, 0), (0.6, 5, 90))
 # With such a chance of one scene, and so many cells that align, only the views within so many
 # degrees of the nearest to their turn are worth a survey.
 TURN_PROBABILITY, TURN_CELLS, TURN_SLACK_DEG = 0.9, 20, 20
-MIRROR_ZOOM, MIRROR_KEYPOINTS = 0.5, 384  # enough to tell which of two strong matches is stronger
+MIRROR_ZOOM, MIRROR_KEYPOINTS = 0.4, 256  # enough to tell which of two strong matches is stronger
 MIN_GUIDES, MAX_GUIDES = 6, 200
 GROWN_RELIABILITY, GROWN_RINGS = 0.45, 6
 NEW_MAP = 0.3  # a relative change of the local map at which the network begins to lose matches
@@ -205,11 +205,11 @@ def tilted(
 def slanted(alignment: Alignment, matcher: Matcher) -> Alignment:
     """Each image as it is and squeezed along several axes, in every pairing: a slant that is too
     steep for one image to undo is shared between the two."""
-    views = (
+    firsts, seconds = (
         [standard_view(image, zoom, 0, tilt, axis) for zoom, tilt, axis in SLANTS]
         for image in alignment.context.images
     )
-    return _best_of(alignment, matcher, list(product(*views))[1:], SURVEY_KEYPOINTS)
+    return _best_of(alignment, matcher, list(product(firsts, seconds))[1:], SURVEY_KEYPOINTS)
 
 
 def _turned_views(
@@ -245,8 +245,8 @@ def mirrored(alignment: Alignment, matcher: Matcher) -> Alignment:
     if alignment.verdict.confidence > 0.5 and turn is not None and not matcher.invariant:
         # Only a symmetric scene matches its mirror image, and then at the same slant.
         degrees = [degrees[round(4 * turn / np.pi) % 2]]
-        plain, mirror = (_glance(own, matcher, degrees) for own in (context, flipped))
-        if mirror <= MIRROR_STRENGTH * plain:
+        mirror = _glance(flipped, matcher, degrees) / MIRROR_STRENGTH
+        if mirror < QUICK_MIN_STRENGTH or mirror < _glance(context, matcher, degrees):
             return alignment
     return _afresh(replace(alignment, overlay=None), matcher, flipped, degrees)
 

@@ -104,11 +104,15 @@ def _moved(trial: Trial, H: np.ndarray, image: np.ndarray) -> Trial:
 def _flat(
     kind: str, images: Sequence[np.ndarray], rng: np.random.Generator, slack: float = 1
 ) -> Trial:
-    """Two pictures on one grid, good to `slack` px, of which the second is then warped."""
+    """Two pictures on one grid, good to `slack` px, of which the second is then mostly warped."""
     points, size = _lattice(images[0]), images[0].shape[::-1]
     model = "homography" if rng.random() < 0.5 else "auto"
     ties = np.hstack([points, points])
     trial = Trial(kind, images, model, lambda a, b: np.hypot(*(a - b).T) / slack, ties)
+    if kind != "grid" and rng.random() < 0.15:  # a fixed camera, or a copy that was shrunk or cut
+        zoom, cut = rng.choice([1, 1, rng.uniform(0.3, 1)]), rng.choice([0, 0, 25])
+        H = affine(zoom * np.eye(2), (zoom - 1) / 2 - cut)
+        return _moved(trial, H, cv2.resize(images[1], None, None, zoom, zoom, 3)[cut:, cut:])
     tilt = np.exp(rng.exponential(0.45 if kind == "photo" else 0.12))
     axis, middle = turn(rng.uniform(0, np.pi)), np.divide(size, 2)
     linear = turn(rng.normal(0, rng.choice([0.1, 2]))) @ axis @ np.diag([1 / tilt, 1]) @ axis.T

@@ -12,6 +12,7 @@ from tiepoint.dense.pair import blurred
 DESCRIBER_FILE = "dense-describer.onnx"
 BANDS, FEATURES = 5, 28  # the channels that it reads, and those that it gives
 MULTIPLE = 8  # of the sides that the networks take
+STRIP_PIXELS, CONTEXT = 450_000, 48  # described at once, at 500 bytes each; and the rows around them
 
 
 def squashed(values: np.ndarray, soft: float) -> np.ndarray:
@@ -42,17 +43,22 @@ def run(weights: Weights, file: str, maps: Sequence[np.ndarray]) -> np.ndarray:
 
 def features(weights: Weights, tones: np.ndarray, noise: float, out: np.ndarray) -> None:
     """Describe (H, W, 3) tones in the first FEATURES lanes of `out`, (H, W, lanes) uint8."""
-    _as_bytes(run(weights, DESCRIBER_FILE, bands(tones, noise)), out)
+    maps, rows = bands(tones, noise), max(STRIP_PIXELS // out.shape[1], 4 * CONTEXT)
+    rows -= rows % MULTIPLE
+    for top in range(0, len(out), rows):
+        above = min(top, CONTEXT)
+        strip = [values[top - above : top + rows + CONTEXT] for values in maps]
+        _as_bytes(run(weights, DESCRIBER_FILE, strip), above, out[top : top + rows])
 
 
 @kernel
-def _as_bytes(found: np.ndarray, out: np.ndarray) -> None:
+def _as_bytes(found: np.ndarray, above: int, out: np.ndarray) -> None:
     height, width, _ = out.shape
     line = np.empty((2, len(found), found.shape[4]), np.uint8)
     for y in range(height):
         for k in range(len(found)):
             for odd in range(2):
-                row = found[k, y & 1, odd, y >> 1]
+                row = found[k, y & 1, odd, (above + y) >> 1]
                 for x in range(len(row)):
                     value = min(max(row[x], np.float32(-128)), np.float32(127))
                     line[odd, k, x] = np.int32(value + np.float32(128.5))

@@ -158,7 +158,7 @@ def inspect(case: Case, plan: Plan, *problem: Any) -> dict[str, Any]:
         if seen.any():
             hits = overlap_errors(ours[seen], partners[seen]) < MAX_OVERLAP_ERROR
             precision, recall = precision_recall(
-                proposals.scores[seen], hits, max(total, hits.sum())
+                proposals.scores[seen], hits, int(max(total, hits.sum()))
             )
             found |= {
                 "ap": average_precision(precision, recall),

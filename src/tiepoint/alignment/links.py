@@ -14,7 +14,7 @@ from tiepoint.core.prior import Prior
 from tiepoint.core.transforms import corners, transform
 from tiepoint.geometry.polish import agreement
 from tiepoint.pipeline.plan import Plan
-from tiepoint.pipeline.policy import Stop
+from tiepoint.pipeline.policy import PRESETS
 from tiepoint.pipeline.prepare import Prepared, prepare
 from tiepoint.registration.direct import Direct
 from tiepoint.registration.fit import MAX_MISS_SHARE
@@ -26,7 +26,11 @@ OVERVIEW_AREA = 1_500_000
 FLOOR = 0.01  # px: no link is trusted beyond this
 MIN_PATCHES, MAX_POINTS = 30, 300
 MIN_CORRELATION = 0.8
-LOCATED = Stop(30, 0.2)  # the search need go no further, since patches cover the overlap after it
+# Patches cover the overlap after the search, so it may begin and end as the fast one does.
+_FAST, _DEFAULT = PRESETS["fast"], PRESETS["default"]
+LOCATING = replace(
+    _FAST, steps=(*_FAST.steps[:2], *_DEFAULT.steps[1:]), stops=(*_FAST.stops, *_DEFAULT.stops)
+)
 UNMIRRORED = ("translation", "homography", "rotation")  # others let a section lie face down
 STILL = 3  # px: tie points that move less are on the camera's own dust
 FAINT = 0.04  # of the variance of the images that have most detail: less than this is bare glass
@@ -87,8 +91,8 @@ class Linker:
         prior = None if H is None else Prior(H, bound).transformed(*to_overviews)
         model = "homography" if self.pair_model == "homography" else "auto"
         preset = self.plan.preset
-        if model == "homography" and self.plan.options["preset"] != "best":
-            preset = replace(preset, stops=(*preset.stops, LOCATED))
+        if model == "homography" and self.plan.options["preset"] == "default":
+            preset = LOCATING
         alignment = replace(self.plan, preset=preset, prior=prior).search(first, second, model)
         mirrored = alignment.context.mirrored
         if not alignment.accepted or (mirrored and H is None and self.model in UNMIRRORED):

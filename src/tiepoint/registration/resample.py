@@ -69,8 +69,7 @@ def plan_sampling(
     inside &= (there[1] >= -0.5) & (there[1] < size[1] - 0.5)
     if not inside.any():
         return None
-    seen = there.reshape(2, -1) if inside.all() else there[:, inside]
-    box = np.array([seen.min(1), seen.max(1)])
+    box = np.transpose([cv2.minMaxLoc(axis, inside.view(np.uint8))[:2] for axis in there])
     y, x = np.unravel_index(inside.argmax(), inside.shape)
     around = places(columns[x] + np.array([0, 8.0]), rows[y] + np.array([0, 8.0]))
     slope = np.nan_to_num(np.array([around[:, 0, 1], around[:, 1, 0]]) - around[:, 0, 0]) / 8
@@ -79,8 +78,9 @@ def plan_sampling(
     found = window_around(box, size, step, METHODS[method][1] + 1)
     assert found is not None
     source, factor, to_raster = found
-    there = ((there - to_raster[:2, 2, None, None]) / factor).astype(np.float32)
-    xs, ys = there if inside.all() else np.where(inside, there, np.float32(0))
+    xs, ys = local = np.zeros(there.shape, np.float32)
+    np.subtract(there, to_raster[:2, 2, None, None], out=local, where=inside.all() or inside)
+    local /= factor
     return Sampling(source, factor, xs, ys, inside)
 
 

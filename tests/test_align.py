@@ -16,6 +16,7 @@ import tiepoint
 from tiepoint import InputError
 from tiepoint.alignment.solve import Link, solve
 from tiepoint.core.transforms import affine, corners, transform
+from tiepoint.registration.shifts import overlap_box
 
 SCENE = grey("left").astype("f4")
 SIDE, STEP = 180, 156
@@ -353,6 +354,13 @@ def test_a_panorama(tmp_path, degrees, cylinder):
         ]
         > 0.95
     )
+
+
+@pytest.mark.parametrize(("degrees", "share"), [(66, 0.02), (80, None), (120, None)])
+def test_photos_that_look_past_each_others_horizon(degrees, share):
+    _, (first, second), _ = turning([0, degrees], focal=290)
+    box = overlap_box((400, 300), (400, 300), np.linalg.solve(second, first))
+    assert box is None if share is None else share < np.ptp(box[:, 0]) / 400 < 0.1
 
 
 def test_a_kill_leaves_nothing_under_the_name(tmp_path):

@@ -10,6 +10,7 @@ from tiepoint.io.grid import Window
 from tiepoint.io.tones import to_8bit
 from tiepoint.registration.correlate import Detail, Peak, best_shift
 from tiepoint.registration.direct import Direct, Overlap, align_pixels, smoothed
+from tiepoint.registration.warp import mapped_grid
 from tiepoint.registration.windows import Source, window_around
 
 SEARCH_AREA = 25_000  # samples in which a shift is looked for
@@ -73,9 +74,15 @@ def overlap_box(
     second, or None if there is none."""
     outline, back = corners(size1) + margin * np.sign(corners((1, 1))), np.linalg.inv(H)
     whole, depths = corners(size0), outline @ back[2, :2] + back[2, 2]
-    if (depths <= 0).any():
-        return whole if (depths > 0).any() else None
-    seen = transform(back, outline)
+    if (depths > 0).all():
+        seen = transform(back, outline)
+    else:  # the outline crosses the horizon, so the first image's own points are tried
+        xs, ys = np.linspace(whole[0], whole[2], 33).T
+        there = mapped_grid(H, xs, ys).transpose(1, 2, 0)
+        rows, columns = np.nonzero(((there >= outline[0]) & (there <= outline[2])).all(2))
+        if not len(rows):
+            return None
+        seen = np.column_stack([xs[columns], ys[rows]])
     low, high = np.maximum(seen.min(0), whole[0]), np.minimum(seen.max(0), whole[2])
     return low + (corners((1, 1)) + 0.5) * (high - low) if (high > low).all() else None
 

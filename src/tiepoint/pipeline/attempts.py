@@ -37,14 +37,14 @@ LOW_ZOOM, LOW_KEYPOINTS, LOW_MATCHES = 0.62, 640, 240
 # Strengths of a pair of views: above chance; and so high that no other turn could be the right one.
 MIN_STRENGTH, CLEAR_STRENGTH = 3.5, 100
 STRENGTH_PER_CELL = 0.3  # a survey that is weaker than this leads to no better alignment
-MIRROR_STRENGTH = 1.3  # times that of the images as they are
+MIRROR_BENEFIT = 2  # small views favour the nearer viewpoint, which a false twin may have
 QUICK_MIN_STRENGTH, QUICK_CLEAR_STRENGTH = 5, 15
 # Zoom, tilt and axis. Walls and floors in upright pictures are foreshortened along x or y.
 SLANTS = ((1, 1, 0), (1.2, 3.5, 0), (1.2, 3.5, 90), (0.6, 5, 0), (0.6, 5, 90))
 # With such a chance of one scene, and so many cells that align, only the views within so many
 # degrees of the nearest to their turn are worth a survey.
 TURN_PROBABILITY, TURN_CELLS, TURN_SLACK_DEG = 0.9, 20, 20
-MIRROR_ZOOM, MIRROR_KEYPOINTS = 0.4, 256  # enough to tell which of two strong matches is stronger
+MIRROR_ZOOM, MIRROR_KEYPOINTS = 0.4, 256  # for a first glance
 MIN_GUIDES, MAX_GUIDES = 6, 200
 GROWN_RELIABILITY, GROWN_RINGS = 0.45, 6
 NEW_MAP = 0.3  # a relative change of the local map at which the network begins to lose matches
@@ -245,16 +245,36 @@ def mirrored(alignment: Alignment, matcher: Matcher) -> Alignment:
     if alignment.verdict.confidence > 0.5 and turn is not None and not matcher.invariant:
         # Only a symmetric scene matches its mirror image, and then at the same slant.
         degrees = [degrees[round(4 * turn / np.pi) % 2]]
-        mirror = _glance(flipped, matcher, degrees) / MIRROR_STRENGTH
-        if mirror < QUICK_MIN_STRENGTH or mirror < _glance(context, matcher, degrees):
+        strong, pair = _glance(flipped, matcher, degrees)
+        posed = alignment.verdict.evidence.posed
+        strong *= 1 if posed else MIRROR_BENEFIT
+        if strong < QUICK_CLEAR_STRENGTH or strong < _glance(context, matcher, degrees)[0]:
             return alignment
+        if posed:
+            rough = _matched(Alignment(flipped), matcher, pair, MIRROR_KEYPOINTS)
+            if not mirror_aligns_more(rough, alignment):
+                return alignment
     return _afresh(replace(alignment, overlay=None), matcher, flipped, degrees)
 
 
-def _glance(context: Context, matcher: Matcher, degrees: Sequence[float]) -> float:
-    """The strength of small views under their best turn."""
-    pairs = _quarter_turned(_turned_views(context, degrees, MIRROR_ZOOM))
-    return max(map(strength, context.survey(matcher, pairs, MIRROR_KEYPOINTS)), default=0)
+def mirror_aligns_more(rival: Alignment, current: Alignment) -> bool:
+    """A symmetric building from the left looks like its mirror image from the right, but for its
+    details. Calibrated photos are seldom mirrored, so to displace a sure pose a mirror image must
+    align half of what that does not."""
+    theirs, ours = rival.verdict.evidence, current.verdict.evidence
+    if not ours.posed:
+        return theirs.nearby >= ours.nearby
+    gain = current.verdict.confidence * (1 - ours.agreement) / 2
+    return theirs.agreement > ours.agreement + gain
+
+
+def _glance(context: Context, matcher: Matcher, degrees: Sequence[float]) -> tuple[float, ViewPair]:
+    """The strength of small views under their best turn, and those views."""
+    views = _turned_views(context, degrees, MIRROR_ZOOM)
+    pairs = _quarter_turned(views)
+    strengths = map(strength, context.survey(matcher, pairs, MIRROR_KEYPOINTS))
+    found = zip(strengths, pairs, strict=True)
+    return max(found, key=lambda own: own[0], default=(0, ViewPair(*views[0])))
 
 
 def uncleaned(alignment: Alignment, matcher: Matcher) -> Alignment:

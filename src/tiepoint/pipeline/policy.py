@@ -19,8 +19,9 @@ LOCATED_SHARE = 0.4  # of aligned matches; fewer inliers suggest that the views 
 NOISY_SIGMA = 0.05  # from here, noise drowns SIFT's fine detail and begins to hide keypoints
 # Other versions of the images must do this much better, or the plain ones are kept.
 RIVAL_FACTOR, RIVAL_SUPPORT = 1.4, 4
-# Shares of the overlap that align. A symmetric scene seldom gives more against its mirror image.
-MIRROR_AGREEMENT, FLAT_MIRROR_AGREEMENT, MIRROR_GAIN = 0.45, 0.85, 0.15
+# Shares of the overlap that align. A symmetric scene seldom gives more against its mirror image
+# than the first; and than the second if it is flat, or if its inliers are under MIRROR_SHARE.
+MIRROR_AGREEMENT, SUSPECT_AGREEMENT, MIRROR_SHARE = 0.45, 0.85, 0.8
 FIRM_SHARE = 0.5  # of aligned matches; with fewer inliers, another geometry may hide in the rest
 
 
@@ -59,7 +60,8 @@ def few_align(alignment: Alignment, _: Matcher) -> bool:
 def may_be_mirrored(alignment: Alignment, _: Matcher) -> bool:
     """Whether so little of the overlap aligns that a mirror image could do clearly better."""
     context, evidence = alignment.context, alignment.verdict.evidence
-    enough = FLAT_MIRROR_AGREEMENT if evidence.planar else MIRROR_AGREEMENT
+    suspect = evidence.planar or evidence.share < MIRROR_SHARE
+    enough = SUSPECT_AGREEMENT if suspect else MIRROR_AGREEMENT
     return context.problem.prior is None and (evidence.agreement < enough or not alignment.accepted)
 
 
@@ -92,11 +94,8 @@ def replaces(rival: Alignment, current: Alignment) -> bool:
     """Whether to go on with an alignment of other versions of the images."""
     theirs, ours = rival.verdict.evidence, current.verdict.evidence
     better = theirs.support > RIVAL_FACTOR * ours.support + RIVAL_SUPPORT
-    # A symmetric building from the left looks like its mirror image from the right, but for a few
-    # places. Mirror images are rare, so one must align half of what a sure answer does not.
     if rival.context.mirrored != current.context.mirrored and current.verdict.related > PROBABLE:
-        gain = max(MIRROR_GAIN, current.verdict.confidence * (1 - ours.agreement) / 2)
-        better &= theirs.agreement > ours.agreement + gain
+        better &= attempts.mirror_aligns_more(rival, current)
     return better and rival.verdict.related > max(
         PROBABLE, min(current.verdict.related, NEARLY_SURE)
     )

@@ -260,6 +260,13 @@ def test_drift_with_a_jump_a_blank_and_a_foreign_frame():
     assert np.delete(errors(found, true), [4, 13]).max() < 0.1
 
 
+def test_dust_does_not_hold_faint_frames_still():
+    true = 130 + np.cumsum(np.random.default_rng(1).normal(0.7, 1, (16, 2)), 0)
+    faint = 100 + 0.6 * cv2.GaussianBlur(SCENE, (0, 0), 1.2)
+    frames = [shot(faint, corner, 256, k, 1e-3) for k, corner in enumerate(true)]
+    assert errors(tiepoint.align(frames), true).max() < 0.1  # 0.6 px with the dust
+
+
 def test_a_hyperstack_is_steadied_in_every_channel_and_plane(tmp_path):
     frames, true = drifting(6)
     x, y = (true[:, k, None, None] + np.mgrid[:256, :256][1 - k] for k in (0, 1))

@@ -8,6 +8,9 @@ import numpy as np
 from tiepoint.registration.correlate import Detail
 from tiepoint.registration.shifts import Part
 
+SPECK = 4  # deviations by which dust stands out
+MIN_DUST, MAX_DUST = 0.01, 0.4  # of the detail, below which it pulls nothing; and of the area
+
 
 class Pattern:
     """The detail that sticks to the camera, from the `details` of some of its images.
@@ -34,6 +37,24 @@ class Pattern:
 def _bareness(detail: Detail) -> np.ndarray:
     energy = cv2.blur(np.square(detail.values, dtype=float), (15, 15))
     return 1 / (energy + 1e-4 * energy.mean() + 1e-30) * (energy > 0)
+
+
+def specks(pairs: Sequence[tuple[Detail, Detail, np.ndarray]]) -> np.ndarray | None:
+    """(H, W) bool: the dust and hot pixels in frames that drift, or None if they do not matter.
+
+    Each pair is two frames and the 3×3 map between their samples. What the first shows and the
+    second does not, at one place in most pairs, is on the camera.
+    """
+    left, flags = [], cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    for first, second, H in pairs:
+        a = first.values
+        b = cv2.warpPerspective(second.values, H, a.shape[::-1], flags=flags)
+        gain = (a * b).sum() / ((b * b).sum() + 1e-30)
+        left.append((a - gain * b) * (b != 0) / (a.std() + 1e-30))
+    size = np.abs(np.median(left, axis=0))
+    found = size > SPECK * 1.48 * np.median(size)
+    matters = np.mean(np.square(size * found)) > MIN_DUST and found.mean() < MAX_DUST
+    return found if matters else None
 
 
 def radii(part: Part, size: tuple[int, int]) -> np.ndarray:

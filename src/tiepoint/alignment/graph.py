@@ -258,11 +258,14 @@ class Graph:
     def _closed(self, stacked: bool) -> Solution:
         """The fit after linking also what a first fit shows to overlap, lest errors add up."""
         linker, links = self.linker, self.linker.links
-        if linker.moved and linker.undo_vignetting():
-            aligned = [link for link in links.values() if link.method == "pixels"]
+        first = self.solved()
+        aligned = [link for link in links.values() if link.method == "pixels"]
+        if aligned and (
+            linker.undo_vignetting() if linker.moved else stacked and linker.mask_dust(first)
+        ):
             for link in parallel_map(lambda k: linker.by_pixels(k.first, k.second, k.H), aligned):
                 links |= {(link.first, link.second): link} if link else {}
-        first = self.solved()
+            first = self.solved()
         for link in first.rejected:
             del linker.links[link.first, link.second]
         if stacked:

@@ -6,20 +6,21 @@ from functools import cached_property
 
 import numpy as np
 
-from tiepoint.alignment.camera import falloff
+from tiepoint.alignment.camera import falloff, specks
 from tiepoint.alignment.inputs import Member, of_usual_size
-from tiepoint.alignment.solve import Link
+from tiepoint.alignment.solve import Link, Solution
 from tiepoint.core.features import Matches
 from tiepoint.core.prior import Prior
-from tiepoint.core.transforms import corners, transform
+from tiepoint.core.transforms import affine, corners, transform
 from tiepoint.geometry.polish import agreement
+from tiepoint.io.decoded import both_valid
 from tiepoint.pipeline.plan import Plan
 from tiepoint.pipeline.policy import PRESETS
 from tiepoint.pipeline.prepare import Prepared, prepare
 from tiepoint.registration.direct import Direct
 from tiepoint.registration.fit import MAX_MISS_SHARE
 from tiepoint.registration.grid import lattice, within
-from tiepoint.registration.shifts import find_shift, overlap_box, refine_pixels
+from tiepoint.registration.shifts import WHOLE_AREA, find_shift, overlap_box, refine_pixels
 from tiepoint.registration.warp import Warp, fit_global
 
 OVERVIEW_AREA = 1_500_000
@@ -35,6 +36,7 @@ UNMIRRORED = ("translation", "homography", "rotation")  # others let a section l
 STILL = 3  # px: tie points that move less are on the camera's own dust
 FAINT = 0.04  # of the variance of the images that have most detail: less than this is bare glass
 MIN_SLOPE = 0.002  # of the light, a px: vignetting that is less steep moves no detail
+DUST_FRAMES, DUST_FACTOR = 9, 3  # in which dust is looked for; and the pixels to a sample there
 UNIQUE = 5  # the lead of a shift that, near a known position, has no rival at all
 ALIKE = 0.7  # of the detail: an overlap that explains this much, at many shifts, is a pattern
 
@@ -179,6 +181,34 @@ class Linker:
             return False
         for member in alike:
             member.falloff = k
+        return True
+
+    def mask_dust(self, solution: Solution) -> bool:
+        """Find it in a stack's frames, and say whether they are read without it from now on.
+
+        Dust stands still, so it makes every small step between two frames seem smaller.
+        """
+        root, alike = np.bincount(solution.roots).argmax(), of_usual_size(self.members)
+        size = alike[0].size
+        frames = [k for k in np.flatnonzero(solution.roots == root) if self.members[k].size == size]
+        frames = frames[:: 1 + len(frames) // (DUST_FRAMES + 1)]
+        factor = max(min(self.factor, DUST_FACTOR), int(np.sqrt(np.prod(size) / WHOLE_AREA)))
+        to_image, middle = affine(factor * np.eye(2), (factor - 1) / 2), np.divide([size], 2)
+        pairs = []
+        for a in frames:
+            for b in sorted(frames, key=lambda b: abs(b - a)):
+                H = solution.between(a, b)
+                if np.hypot(*(transform(H, middle) - middle)[0]) > 2 * factor:
+                    first, second = (self.members[k].plain_detail(factor) for k in (a, b))
+                    pairs.append((first, second, np.linalg.solve(to_image, H @ to_image)))
+                    break
+        if len(pairs) < 3 or (dust := specks(pairs)) is None:
+            return False
+        clean = ~dust.repeat(factor, 0).repeat(factor, 1)[: size[1], : size[0]]
+        keep = both_valid(alike[0].source.keep, clean)
+        for member in alike:
+            member.source.keep = keep
+            member.forget()
         return True
 
     @cached_property

@@ -81,9 +81,8 @@ class Linker:
         self, a: int, b: int, H: np.ndarray, factor: int = 1, unique: bool = False
     ) -> Link | None:
         """By refining `H`, which is good to about `factor` px."""
-        found = refine_pixels(
-            self.members[a], self.members[b], H, self.pair_model, factor, unique=unique
-        )
+        first, second, quick = self.members[a], self.members[b], self.model == "translation"
+        found = refine_pixels(first, second, H, self.pair_model, factor, unique=unique, quick=quick)
         return None if found is None else _from_blocks(a, b, found)
 
     def by_features(self, a: int, b: int, H: np.ndarray | None, bound: float) -> Link | None:

@@ -17,7 +17,7 @@ SEARCH_AREA = 25_000  # samples in which a shift is looked for
 MIN_STRIP = 16  # samples across an expected overlap
 WHOLE_AREA = 2**20  # an overlap of more pixels is refined in patches
 PATCHES = 5  # a side
-SAMPLES = 500_000  # that refine a map
+SAMPLES, FEW_SAMPLES = 500_000, 60_000  # that refine a map
 SIGMAS = (0.7, 1.2, 2.0)  # samples of blur: more is tried for as long as it helps against noise
 ALIKE = 0.8  # the likeness of a block that shows the same spot in both images
 PRECISE = 0.04  # px: a standard error that needs no help
@@ -136,10 +136,12 @@ def refine_pixels(
     factor: int,
     samples: int = SAMPLES,
     unique: bool = False,
+    quick: bool = False,
 ) -> Direct | None:
     """`H`, which is good to about `factor` px, improved within `model` at full resolution.
 
     None if too little of the overlap agrees. One spot will do for a map known to be `unique`.
+    If `quick`, a part of a large overlap is tried first, and will do if it is precise.
     """
     # A correlation's peak places a shift to a fifth of its samples; other models start coarser.
     factor, stride = (factor // 3, 4) if model == "translation" else (factor, 2)
@@ -149,6 +151,11 @@ def refine_pixels(
         if (coarse := _aligned(first, second, H, model, factor, 1.0, samples // 4)) is None:
             return None
         H, factor = coarse.H, factor // stride
+    box = overlap_box(first.size, second.size, H) if quick else None
+    if box is not None and np.ptp(box, axis=0).prod() > 1.5 * FEW_SAMPLES * finest**2:
+        found = _aligned(first, second, H, model, finest, SIGMAS[0], FEW_SAMPLES)
+        if found and found.convincing and found.sigma < PRECISE:
+            return found
     best = None
     for sigma in SIGMAS:
         found = _aligned(first, second, best.H if best else H, model, finest, sigma, samples)

@@ -86,6 +86,26 @@ def test_a_grid_in_another_order(order):
     assert errors(found, TRUE[cells.ravel()]).max() < 0.15
 
 
+@pytest.mark.parametrize("said", [{"grid": "3x4"}, {"grid": "4x3", "order": "snake"}])
+def test_a_grid_that_was_described_wrongly(said):
+    assert errors(tiepoint.align(tiles(), overlap=0.15, **said), TRUE).max() < 0.15
+
+
+def test_two_foreign_tiles_that_match_each_other_are_left_out():
+    images, other = tiles(), grey("astronaut").astype("f4")
+    images[:2] = [shot(other, corner + 50) for corner in TRUE[:2]]
+    found = tiepoint.align(images, positions=STAGE, preset="fast")
+    assert found.states == ("left out",) * 2 + ("aligned",) * 10
+
+
+def test_tiles_of_a_focus_series_whose_middle_is_empty(tmp_path):
+    for k, image in enumerate(tiles()[:4]):
+        planes = np.full((2, 5, SIDE, SIDE), 100, "u2")
+        planes[0, k % 2] = image
+        tifffile.imwrite(tmp_path / f"{k}.tif", planes, imagej=True, metadata={"axes": "TZYX"})
+    assert errors(tiepoint.align(tmp_path, positions=STAGE[:4]), TRUE[:4]).max() < 0.15
+
+
 def test_bare_glass_keeps_its_position_whatever_dust_it_shows():
     scene = SCENE.copy()
     scene[:, 305:] = 230

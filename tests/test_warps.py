@@ -89,6 +89,18 @@ def test_a_prior_and_a_simple_model_need_no_network(monkeypatch, model, degrees)
     assert error(tiepoint.register(*pair, model=model, prior=prior, max_shift=20), H) < 0.1
 
 
+def test_georeferencing_is_a_prior_where_the_search_finds_nothing(monkeypatch, tmp_path):
+    monkeypatch.setattr("tiepoint.registration.register._by_search", lambda *_: ())
+    fixed = save(tmp_path / "a.tif", SCENE, **UTM)
+    found = tiepoint.register(fixed, save(tmp_path / "b.tif", SCENE[3:, 11:], **UTM))
+    assert found.shift_m == pytest.approx((110, -30), abs=0.5)
+    framed = [grey(name)[:400, :400].copy() for name in ("left", "astronaut")]
+    for image in framed:
+        image[:30] = image[:, :40] = 0
+        cv2.putText(image, "Scene 0042", (60, 380), 0, 1.5, 255, 4)
+    assert not tiepoint.register(*(save(tmp_path / f"{k}.tif", framed[k], **UTM) for k in (0, 1)))
+
+
 def test_a_prior_does_not_make_strangers_match():
     strangers = SCENE[:400, :400], grey("astronaut")[:400, :400]
     assert not tiepoint.register(*strangers, model="translation", max_shift=30)

@@ -30,6 +30,7 @@ from tiepoint.core.image import ImageLike
 from tiepoint.core.options import FilePath, Matrix, SearchOptions, takes_options
 from tiepoint.io.decoded import check_number
 from tiepoint.io.gdal import bounded_cache
+from tiepoint.io.grid import Grid
 from tiepoint.io.write import SUFFIXES, check_format, is_picture, write_image
 from tiepoint.pipeline.plan import plan_search
 from tiepoint.registration.resample import choose_method
@@ -110,8 +111,9 @@ def align(
         if model == "rotation" and (positions is not None or grid is not None):
             raise InputError("the model rotation takes no positions and no grid")
         choose_method(resampling, members[0].raster)
-        if out is not None and is_picture(out) and layout == "stack":
-            check_format(out, compose.stack_content(members, stack), members[0].raster.grid)
+        if out is not None and is_picture(out):
+            whole = compose.stack_content(members, stack) if layout == "stack" else None
+            check_format(out, whole or members[0].content, Grid(members[0].size))
         graph = Graph(Linker(members, model, plan), show)
         if expected is None or model == "rotation":
             solution = graph.from_nothing(layout, max_shift)

@@ -149,6 +149,8 @@ class Graph:
         if bound is None:
             pairs = self.expected if astray else failed
             self.link("Searching further", pairs, further, bridges=not astray)
+            if astray and not stacked:  # the tiles may be in another order than was said
+                self._joined_anywhere()
         failed = [pair for pair in failed if linker.failures.get(pair) != "ambiguous"]
         self._by_features(failed, lambda a, b: linker.by_features(a, b, guess(a, b), far))
         return self._closed(stacked)
@@ -190,13 +192,18 @@ class Graph:
         return all(np.abs(link.H[:2, 2]).max() > 1 for link in self.linker.links.values())
 
     def _by_correlation(self) -> None:
-        """Link tiles at any shift, trying first those that are near in the order given."""
+        """Start again, with tiles that may lie anywhere."""
         linker = self.linker
         linker.links.clear()
         linker.failures.clear()
         self.groups = np.arange(self.count)
         linker.factor, linker.moved = int(np.ceil(self.side / BLIND_SIDE)), True
         remove_shared_pattern(self.members)
+        self._joined_anywhere()
+
+    def _joined_anywhere(self) -> None:
+        """Join groups at any shift, trying first the images that are near in the order given."""
+        linker = self.linker
         bare = [linker.texture(k) == 0 for k in range(self.count)]
         tries = iter(range(BLIND_TRIES * max(self.count, 40)))
 

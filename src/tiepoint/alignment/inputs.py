@@ -17,6 +17,7 @@ from tiepoint.collection.photos import picture_names
 from tiepoint.core.errors import InputError
 from tiepoint.core.image import ImageLike
 from tiepoint.core.transforms import corners
+from tiepoint.io.decoded import choose_bands
 from tiepoint.io.grid import Window
 from tiepoint.io.images import open_rasters, source_named
 from tiepoint.io.pictures import open_array
@@ -177,12 +178,10 @@ def open_members(
     masks: dict[tuple[int, int], Source] = {}
 
     def add(name: str, raster: Raster, pages: Sequence[int], content: Content) -> None:
-        planes = raster.content.planes
-        own = np.flatnonzero(np.isin(planes[:, 0], pages))
-        if len(pages) < planes.shape[1]:  # one channel
+        if len(pages) < raster.content.planes.shape[1]:  # one channel
             source = Source(replace(raster, page=pages[0]), band, None)
-        else:  # the middle one of a focus series is the likeliest to be sharp
-            source = Source(raster, band, None, int(own[len(own) // 2]))
+        else:  # any one plane of a focus series may be blurred or empty
+            source = Source(raster, band, None, choose_bands(raster.content.depths(pages)))
         if mask is not None:
             masks[raster.size] = masks.get(raster.size) or Source(raster, band, mask)
             source.keep = masks[raster.size].keep

@@ -11,6 +11,7 @@ from tiepoint.alignment.solve import Solution, focals, intrinsics
 from tiepoint.core.transforms import affine, homogeneous
 
 WEAK_SIGMA, WEAK_MISFIT = 0.25, 0.5  # px
+MAX_STAGE_MISS = 0.5  # of a tile's side: positions that scatter by more place nothing
 # The ways in which a stage's axes may lie to a camera's.
 _AXES = [np.diag(signs)[::order] for order in (1, -1) for signs in product((1.0, -1.0), repeat=2)]
 
@@ -80,7 +81,8 @@ def on_stage(
 ) -> Placement:
     """Every group where its images' `expected` transforms put it on average, or the reference.
 
-    An image without links keeps its expected place, unless its detail contradicts that.
+    What has no link to the largest group keeps its expected place, unless its detail contradicts
+    that, or the largest group shows the positions to be wrong.
     """
     middles = homogeneous((graph.sizes - 1) / 2)[..., None]
 
@@ -99,11 +101,16 @@ def on_stage(
         by = [reference] if reference is not None and group[reference] else group
         transforms[group] = affine(np.eye(2), (stage - found)[by].mean(0)) @ transforms[group]
     states, notes = ["aligned"] * graph.count, [""] * graph.count
-    for k in np.flatnonzero(~main | (counts == 1)).tolist():
-        if counts[k] > 1:
-            notes[k] = f"{_why(graph, solution, k)}; together they keep their given position"
-        elif _contradicted(graph, expected, k):
+    apart, believed = ~main | (counts == 1), min(misses) < MAX_STAGE_MISS * graph.side
+    foreign = {
+        root: not believed or _contradicted(graph, expected, solution.roots == root)
+        for root in set(solution.roots[apart])
+    }
+    for k in np.flatnonzero(apart).tolist():
+        if foreign[solution.roots[k]]:
             states[k], notes[k], transforms[k] = "left out", _why(graph, solution, k), np.nan
+        elif counts[k] > 1:
+            notes[k] = f"{_why(graph, solution, k)}; together they keep their given position"
         else:
             repeats = "ambiguous" in _tried(graph, k) and not graph.linker.bare(k)
             states[k] = "position"
@@ -113,11 +120,12 @@ def on_stage(
     )
 
 
-def _contradicted(graph: Graph, expected: np.ndarray, k: int) -> bool:
-    """Whether an image with detail differs from its neighbours where there is much to compare."""
+def _contradicted(graph: Graph, expected: np.ndarray, group: np.ndarray) -> bool:
+    """Whether the images of an (N,) bool `group` have detail, and differ from their neighbours
+    where there is much to compare."""
     linker = graph.linker
-    pairs = [pair for pair in graph.expected if k in pair]
-    if not pairs or linker.bare(k):
+    pairs = [(a, b) for a, b in graph.expected if group[a] != group[b]]
+    if not pairs or all(map(linker.bare, np.flatnonzero(group))):
         return False
     against = 0
     for pair in pairs:
@@ -126,7 +134,7 @@ def _contradicted(graph: Graph, expected: np.ndarray, k: int) -> bool:
             for a, b in (pair, pair[::-1])
         )
         against += linker.failures.get(pair) != "ambiguous" and max(shown) > 0.5
-    return against >= min(2, len(pairs))
+    return against >= max(min(2, len(pairs)), len(pairs) / 2)
 
 
 def link_reports(graph: Graph, solution: Solution, placement: Placement) -> list[LinkReport]:

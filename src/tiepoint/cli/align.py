@@ -98,9 +98,12 @@ def _summary(found: "Aligned") -> str:
     """The verdict, then the images and the links that need a look."""
     if not found:
         return f"No match: {found.reason}."
-    kept = sum(link.state in ("good", "weak") for link in found.links)
+    errors = [link.sigma_px or 0 for link in found.links if link.state in ("good", "weak")]
     lines = [f"Aligned as a {found.layout}, model {found.model}: {found.reason}."]
-    lines.append(f"The {kept} links miss the fit by {found.rmse_px:.2f} px (root mean square).")
+    lines.append(
+        f"Links: {len(errors)}, with a standard error of up to {max(errors):.2f} px."
+        f" They miss the fit by {found.rmse_px:.2f} px (root mean square)."
+    )
     headings = {"aligned": "Apart", "position": "Kept at its position", "left out": "Left out"}
     columns = zip(found.names, found.states, found.notes, strict=True)
     notes = [

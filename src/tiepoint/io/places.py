@@ -90,7 +90,7 @@ def read_places(path: FilePath) -> Places:
                 unit = "" if (named[2] or "p").startswith("p") else named[2]
                 return _places(path, rows[:start], rows[start:], (x, y), unit, mark)
     for mark, rows in tables.items():
-        width = len(rows[0][1]) if rows else 0
+        width = len(rows[0][1]) if rows and re.search(r"\d", rows[0][1][-1]) else 0
         if width == 2 or (width == 3 and not re.fullmatch(r"[-+\d.e\s]*", rows[0][1][0])):
             return _places(path, [], rows, (width - 2, width - 1), "", mark)
     raise InputError(f"{path} has no columns named x and y")

@@ -80,6 +80,15 @@ class Content:
         pages = np.moveaxis(pages, self.axes.index("C"), -1)
         return pages.reshape(-1, pages.shape[-1])
 
+    def depths(self, pages: Sequence[int]) -> list[int]:
+        """The indices of the planes among these `pages` that differ from the first only in Z."""
+        planes = self.planes[:, 0]
+        own = np.flatnonzero(np.isin(planes, pages))
+        if "Z" not in self.axes:
+            return own[:1].tolist()
+        places = np.delete(np.unravel_index(planes[own], self.shape), self.axes.index("Z"), 0)
+        return own[(places == places[:, :1]).all(0)].tolist()
+
     @property
     def fill(self) -> np.ndarray:
         """(C,): the value of each band where there is no data."""

@@ -11,6 +11,7 @@ from tiepoint.core.errors import InputError, check_choice
 from tiepoint.core.features import Matches
 from tiepoint.core.image import ImageLike
 from tiepoint.core.options import FilePath, PairOptions, takes_options
+from tiepoint.core.prior import Prior
 from tiepoint.core.threads import parallel_map
 from tiepoint.core.transforms import corners, determinants, scales, transform
 from tiepoint.geometry.estimate import MIN_MATCHES
@@ -40,6 +41,9 @@ from tiepoint.registration.windows import Cutout, Source
 AUTO_MODELS = ("translation", "similarity", "affine", "homography", "local", "dense")
 OVERVIEW_AREA = 2_500_000
 GUESS_MARGIN = 0.3  # of the overlap's side: how far the georeferencing may be off and still help
+# Two sensors share little of their detail. Their peak must then lead by far, and blocks must agree
+# over much of the overlap, as they would not on a shared frame or stamp.
+FAINT_LEAD, FAINT_SHARE = 3, 0.25
 
 
 @takes_options
@@ -135,13 +139,9 @@ def _overviews(fixed: Source, moving: Source) -> Iterator[tuple[Cutout, Cutout, 
 def _find(fixed: Source, moving: Source, models: Sequence[str], plan: Plan) -> Registration:
     found = Registration(False, "", 0.0, fixed.raster.grid, moving.raster.grid)
     # With a prior, the pixels alone can place a simple model. It is quicker where that was asked
-    # for, and otherwise a last resort for overlaps too narrow for the networks.
-    direct = plan.prior is not None and not plan.members
+    # for, and otherwise a last resort, for which georeferencing is prior enough.
     simple = len(models) == 1 and models[0] in placing.AFFINE_MODELS
-    ways = (
-        [_by_pixels] * (direct and simple) + [_by_search] + [_by_pixels] * (direct and not simple)
-    )
-    for way in ways:
+    for way in (_by_pixels, _by_search) if simple and plan.prior else (_by_search, _by_pixels):
         for verdict, rough in way(found, fixed, moving, models, plan):
             found = fit_warp(verdict, fixed, moving, rough, models, plan) if rough else verdict
             if found:
@@ -152,33 +152,36 @@ def _find(fixed: Source, moving: Source, models: Sequence[str], plan: Plan) -> R
 def _by_pixels(
     found: Registration, fixed: Source, moving: Source, models: Sequence[str], plan: Plan
 ) -> Iterator[tuple[Registration, Rough | None]]:
-    """What correlation gives near the prior, if it is clear."""
-    assert plan.prior is not None
-    first, second, H, bound = Reader(fixed), Reader(moving), plan.prior.H, plan.prior.max_shift
+    """What correlation gives near the prior, or else the georeferencing, if it is clear."""
+    prior, guess = plan.prior, georeferenced_guess(found.fixed, found.moving)
+    if prior is None and guess is not None:
+        prior = Prior(guess, GUESS_MARGIN * min(moving.size))
+    if prior is None or plan.members:
+        return
+    first, second, H, bound = Reader(fixed), Reader(moving), prior.H, prior.max_shift
     box = overlap_box(fixed.size, moving.size, H, min(bound, 0.1 * min(moving.size)))
     if box is None:
         return
     factor = search_factor(box)
     shifted = find_shift(first, second, H, bound, factor)
-    if not (
-        shifted and shifted[1].clear and shifted[1].confidence >= plan.options["min_confidence"]
-    ):
+    if shifted is None or (peak := shifted[1]).confidence < plan.options["min_confidence"]:
+        return
+    if not (peak.clear or peak.lead > FAINT_LEAD):
         return
     model = models[0] if len(models) == 1 else "affine"
     aligned = refine_pixels(first, second, shifted[0], model, factor)
     if aligned is None or len(matches := aligned.matches()) < MIN_MATCHES:
         return
-    if plan.prior.admits(matches).mean() > 0.5:
+    if prior.admits(matches).mean() > 0.5 and (peak.clear or aligned.agreeing.mean() > FAINT_SHARE):
         regions = box, transform(aligned.H, box)
         cuts = [s.overview(OVERVIEW_AREA, r) for s, r in zip((fixed, moving), regions, strict=True)]
         assert cuts[0] is not None
         assert cuts[1] is not None
         images = parallel_map(prepare, (cuts[0].image, cuts[1].image))
         look = Look(max(image.noise_sigma for image in images), clean=False)
-        guess = georeferenced_guess(found.fixed, found.moving)
         scenery = Scenery.of(images, (cuts[0].to_raster, cuts[1].to_raster), matches)
         rough = Rough(matches, _base(guess, matches, found), 1.0, look, scenery)
-        yield replace(found, confidence=shifted[1].confidence), rough
+        yield replace(found, confidence=peak.confidence), rough
 
 
 def _by_search(

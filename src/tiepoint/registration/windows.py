@@ -1,5 +1,6 @@
 """Parts of a raster, at any scale, as images to match."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import cv2
@@ -58,19 +59,37 @@ class Cutout:
         return Cutout(Image(view.pixels, view.valid), self.to_raster @ view.to_image)
 
 
+def _mean(planes: Iterator[Decoded]) -> Decoded:
+    """Of those that have the first one's bands."""
+    first = next(planes)
+    total, valid, count = first.bands, first.valid, 1
+    for plane in planes:
+        if plane.bands.shape == total.shape:
+            total = np.add(total, plane.bands, dtype=np.result_type(total, np.float32))
+            valid, count = both_valid(valid, plane.valid), count + 1
+    return first if count == 1 else replace(first, bands=total / count, valid=valid)
+
+
 class Source:
-    """A raster with the band to match on, the user's mask, and the index of a stack's `plane`."""
+    """A raster with the band to match on, and the user's mask.
+
+    Of a stack, the mean of the `planes` with these indices is matched; None is the page asked for.
+    """
 
     def __init__(
-        self, raster: Raster, band: int | None, mask: ImageLike | None, plane: int | None = None
+        self,
+        raster: Raster,
+        band: int | None,
+        mask: ImageLike | None,
+        planes: Sequence[int | None] = (None,),
     ) -> None:
         raster.selection(band)  # checks the band
-        self.raster, self.band, self.plane, self.size = raster, band, plane, raster.size
+        self.raster, self.band, self.planes, self.size = raster, band, planes, raster.size
         self.keep = None if mask is None else read_mask(mask, *self.size)
 
     def samples(self, window: Window, factor: int) -> Decoded:
         """The values to match on in a window, reduced by `factor`."""
-        decoded = self.raster.samples(self.band, window, factor, self.plane)
+        decoded = _mean(self.raster.samples(self.band, window, factor, k) for k in self.planes)
         if self.keep is None:
             return decoded
         kept = reduced(self.keep[window.slices] * np.uint8(255), None, factor, True)[0]

@@ -20,7 +20,6 @@ Ties = dict[tuple[int, int], np.ndarray]
 MAX_GAP = 15  # in a long sequence, photos further apart than this are neither matched nor chained
 NEAR_GAP = 2  # photos further apart are matched only as long as the one before them matches
 MIN_TIES, MAX_TIES = 25, 1000
-MIN_CONFIDENCE = 0.9
 NEIGHBOURS = 10
 AFFINE_PX, LINK_PX, CYCLE_PX, EPIPOLAR_PX = 3.0, 8.0, 4.0, 2.0
 ROUNDS = 3
@@ -31,14 +30,14 @@ def _pairs(count: int) -> list[tuple[int, int]]:
 
 
 def match_views(pixels: Sequence[np.ndarray]) -> Ties:
-    """(N, 4) tie points of each pair i < j that Tiepoint is sure of."""
+    """(N, 4) tie points of each pair i < j that Tiepoint matches."""
     images, found = [tiepoint.extract(view) for view in pixels], {}
     for i, j in _pairs(len(images)):
         # Failing takes far longer than succeeding, and chains reach most of what is left out.
         if j - i > NEAR_GAP and (i, j - 1) not in found:
             continue
         result = tiepoint.match(images[i], images[j], preset="fast", max_points=MAX_TIES)
-        if result and result.confidence > MIN_CONFIDENCE:
+        if result:
             found[i, j] = np.c_[result.points0, result.points1]
     return found
 

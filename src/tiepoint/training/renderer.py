@@ -161,6 +161,8 @@ class Renderer:
             for size in (SIZE, SUPERSAMPLED)
         )
         self.shadows = [gl.framebuffer([], gl.depth_texture(SHADOW_SIZE)) for _ in range(2)]
+        # Without a graphics card, sharp slanted textures would take five times as long.
+        self.anisotropy = 1 if "llvmpipe" in gl.info["GL_RENDERER"] else 8
         self.white = np.full((2, 2), 255, np.uint8)
         self.textures: dict[int, tuple[np.ndarray, moderngl.Texture]] = {}
         self.arrays = lru_cache(MAX_PARTS)(self._arrays)
@@ -177,7 +179,7 @@ class Renderer:
         if id(pixels) not in self.textures:
             texture = self.gl.texture(pixels.shape[::-1], 1, pixels.tobytes())
             texture.build_mipmaps()
-            texture.anisotropy = 8
+            texture.anisotropy = self.anisotropy
             self.textures[id(pixels)] = pixels, texture  # held, so that its id stays its own
         self.textures[id(pixels)][1].use(unit)
 

@@ -91,6 +91,19 @@ def test_a_mirrored_view_of_a_3d_scene_has_tie_points_and_no_pose():
     assert np.mean(np.abs(result.points0[:, 1] - result.points1[:, 1]) < 1) > 0.97
 
 
+def test_a_scene_that_has_bent_has_tie_points_and_no_geometry():
+    image = grey("left")
+    bends = np.random.default_rng(0).normal(0, 10, (4, 5, 2)).astype(np.float32)
+    bends = cv2.resize(bends, image.shape[::-1], interpolation=cv2.INTER_CUBIC)
+    source = bends + np.dstack(np.indices(image.shape, np.float32)[::-1])
+    result = tiepoint.match(cv2.remap(image, source, None, cv2.INTER_CUBIC), image, max_points=3000)
+    x, y = np.rint(result.points0).astype(int).T
+    misses = np.hypot(*(result.points0 + bends[y, x] - result.points1).T)
+    assert (result.ok, result.case, result.model, result.F) == (True, "deformed", None, None)
+    assert 2500 < len(misses) <= 3000
+    assert np.mean(misses < 1) > 0.98
+
+
 @pytest.fixture(scope="module")
 def arc(tmp_path_factory):
     """Two views of a relief, and the motion between them."""

@@ -43,8 +43,9 @@ class Result:
     """Tie points and geometry, or the `reason` that there are none. True when `ok`.
 
     confidence: the probability that the geometry is right.
-    model: similarity, affine, homography, fundamental or essential; None without a match.
-    case: general, planar, rotation or identical; None without a match.
+    model: similarity, affine, homography, fundamental or essential; None without a match, or
+        where the `case` is deformed.
+    case: general, planar, rotation, identical or deformed; None without a match.
     H, F, E (3, 3), R (3, 3), t (3,): x1 ~ H x0, x1ᵀ F x0 = 0, X1 = R X0 + t with |t| = 1. Each is
         None where the pair does not determine it. Under lens distortion, H and F relate
         `Camera.undistort`ed points.

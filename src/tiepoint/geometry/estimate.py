@@ -83,7 +83,7 @@ class Problem:
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """The chosen `fit`, and the `case`: general, planar, rotation or identical.
+    """The chosen `fit`, and the `case`: general, planar, rotation, identical or deformed.
 
     plane: the homography, where it explains the matches too.
     rivals: other answers of the same kind, the closest first; `contest` is against that one.

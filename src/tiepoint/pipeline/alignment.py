@@ -25,6 +25,7 @@ MAX_GUIDED = 500
 MIN_ANCHORS, ENOUGH_ANCHORS = 4, 400
 GUIDED_ROUNDS = 2
 MIN_REPORTED = 0.2  # the reliability of a tie point that only an epipolar line has checked
+TRUSTED_RELIABILITY = 0.6
 SCENE_AGREEMENT = 0.65  # of the textured places: more than any frame or watermark holds
 MIN_RELIABILITY = 0.4  # of a match that others are sought from
 
@@ -74,6 +75,8 @@ class Alignment:
     def reported(self) -> np.ndarray:
         """(N,): the inliers that are worth reporting as tie points."""
         chosen, matches = self.inliers, self.matches
+        if self.deformed:
+            return trusted(matches)
         # A false match can slide along its epipolar line; an unaligned one is far less precise.
         flat = self.geometry is not None and isinstance(self.geometry.fit.model, Planar)
         chosen = chosen if flat else chosen & _orderly(matches, chosen)
@@ -91,13 +94,18 @@ class Alignment:
         return self.matches[self.reported & (self.matches.correlations > 0)]
 
     @property
+    def deformed(self) -> bool:
+        """Whether the scene has changed its shape, so that tie points hold and no geometry does."""
+        return self.geometry is not None and self.geometry.case == "deformed"
+
+    @property
     def accepted(self) -> bool:
         """Whether to report a match."""
         return self.geometry is not None and self.verdict.confidence >= self.context.min_confidence
 
     def fits(self, matches: Matches) -> np.ndarray:
         """(N,): which of any `matches` are within INLIER_SIGMAS of the geometry."""
-        return self.errors(matches) < INLIER_SIGMAS
+        return (self.errors(matches) < INLIER_SIGMAS) | self.deformed
 
     def errors(self, matches: Matches) -> np.ndarray:
         """(N,) errors of any `matches` in standard deviations; infinite without a geometry."""
@@ -105,6 +113,11 @@ class Alignment:
             return np.full(len(matches), np.inf)
         model = self.geometry.fit.model
         return model.errors(self.context.problem.weighed(matches, model))
+
+
+def trusted(matches: Matches) -> np.ndarray:
+    """(N,): the matches that need no geometry to vouch for them."""
+    return (matches.reliabilities > TRUSTED_RELIABILITY) & (matches.correlations > 0)
 
 
 def _orderly(matches: Matches, inliers: np.ndarray) -> np.ndarray:

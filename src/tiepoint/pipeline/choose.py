@@ -1,12 +1,19 @@
-"""The winning alignment's last steps: whether its cameras are the true ones, and its handedness."""
+"""The winning alignment's last steps: whether its cameras are the true ones, whether its scene is
+rigid, and its handedness."""
 
 from dataclasses import replace
 
 from tiepoint.geometry.cameras import contradicts, misfit
-from tiepoint.geometry.models import Essential, Planar
-from tiepoint.pipeline.alignment import Alignment, estimated
+from tiepoint.geometry.models import Essential, Fundamental, Planar
+from tiepoint.geometry.ordering import coherence
+from tiepoint.geometry.verdict import judge
+from tiepoint.pipeline.alignment import Alignment, estimated, trusted
+from tiepoint.pipeline.evidence import MAX_COHERENT, probe
 
 MIN_RELATED = 0.5
+# Without a geometry to check them, tie points must be many, move with their neighbours, keep their
+# order, and align most of the overlap. Repeats and false twins fail one of these.
+DEFORMED_MATCHES, DEFORMED_SMOOTH, DEFORMED_HANDED, DEFORMED_AGREEMENT = 200, 0.75, 0.98, 0.55
 
 
 def choose(alignment: Alignment) -> Alignment:
@@ -17,7 +24,31 @@ def choose(alignment: Alignment) -> Alignment:
         problem = replace(context.problem, model="fundamental")
         free = estimated(replace(alignment, context=replace(context, problem=problem)))
         alignment = replace(free, cameras_contradicted=True)
-    return unflipped(alignment)
+    return unflipped(alignment if alignment.accepted else _as_deformed(alignment))
+
+
+def _as_deformed(alignment: Alignment) -> Alignment:
+    """Judged by its tie points alone, if no F suits them although they hang together."""
+    context, geometry = alignment.context, alignment.geometry
+    points = alignment.matches[trusted(alignment.matches)]
+    free = geometry and isinstance(geometry.fit.model, Fundamental)
+    if not (geometry and free and context.problem.model == "auto"):
+        return alignment
+    smooth, handed = coherence(points[:: 1 + len(points) // MAX_COHERENT])
+    if len(points) < DEFORMED_MATCHES or smooth < DEFORMED_SMOOTH or handed < DEFORMED_HANDED:
+        return alignment
+    agreement, nearby = probe(context, None, points)
+    if agreement < DEFORMED_AGREEMENT:
+        return alignment
+    pool = alignment.pool
+    share = float(trusted(pool) @ pool.reliabilities / (pool.reliabilities.sum() + 1))
+    evidence = replace(alignment.verdict.evidence, agreement=agreement, nearby=nearby, share=share)
+    verdict = judge(evidence, context.weights)
+    return replace(
+        alignment,
+        geometry=replace(geometry, case="deformed"),
+        verdict=replace(verdict, confidence=verdict.related),
+    )
 
 
 def _contradicts_cameras(alignment: Alignment) -> bool:

@@ -27,7 +27,7 @@ def conclude(alignment: Alignment, triangulate: bool = True) -> Result:
     order = np.argsort(-scores, kind="stable")
     depth = None
     posed = geometry and geometry.direction_known and not isinstance(geometry.fit.model, Planar)
-    if triangulate and geometry and posed and not context.mirrored:
+    if triangulate and geometry and posed and not (context.mirrored or alignment.deformed):
         problem, exif = context.problem, (context.first.image.camera, context.second.image.camera)
         points = matches[order[inliers[order]]]
         if alignment.cameras_contradicted:
@@ -56,6 +56,8 @@ def conclude(alignment: Alignment, triangulate: bool = True) -> Result:
 
 
 def _matrices(geometry: Geometry) -> dict[str, Any]:
+    if geometry.case == "deformed":
+        return {"case": geometry.case}
     model = geometry.fit.model
     found = {
         "model": model.name if model.name != "rotation" else "homography",
@@ -78,6 +80,8 @@ def _matrices(geometry: Geometry) -> dict[str, Any]:
 
 def _describe(geometry: Geometry, alignment: Alignment) -> str:
     problem = alignment.context.problem
+    if alignment.deformed:
+        return "the tie points hold, but no rigid scene explains them: it has bent or moved"
     if alignment.context.mirrored:
         return "one image is a mirror image, so no pose relates them"
     if alignment.cameras_contradicted:

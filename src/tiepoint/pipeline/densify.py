@@ -51,7 +51,8 @@ def densify(alignment: Alignment, count: int | None) -> Alignment:
         points = _smoothest(points, max(count, round(len(points) / SURPLUS)))
     kept = spread(replace(points, scores=points.correlations), count)
     kept = points[points.among(kept)][:count]
-    return replace(alignment, pool=alignment.matches[~alignment.inliers], guided=kept)
+    outliers = alignment.matches[~(alignment.inliers | alignment.reported)]
+    return replace(alignment, pool=outliers, guided=kept)
 
 
 def _smoothest(matches: Matches, count: int) -> Matches:

@@ -25,9 +25,9 @@ MAX_COHERENT = 150
 MIN_CONTESTED = 0.05  # below this, a rival is about other places, and is not worth probing
 
 
-def probe(context: Context, model: Model, inliers: Matches) -> tuple[float, float]:
-    """Of the textured places that should be in both images, the share that align and fit `model`;
-    and that share among the places next to one of its `inliers`, which must not be empty."""
+def probe(context: Context, model: Model | None, inliers: Matches) -> tuple[float, float]:
+    """Of the textured places that should be in both images, the share that align and fit any
+    `model`; and that share among the places next to one of its `inliers`, which must exist."""
     anchors = most_reliable(inliers)
     to_second = overall_map(anchors)
     if not np.linalg.det(to_second) > 0:
@@ -43,7 +43,7 @@ def probe(context: Context, model: Model, inliers: Matches) -> tuple[float, floa
         guesses = _on_plane(context, model, guesses)
     found = context.aligned(guesses[context.usable(guesses)])
     near = nearest_points(found.points0, anchors.points0)[1] < 0.7 * side
-    fits = model.errors(context.problem.weighed(found, model)) < INLIER_SIGMAS
+    fits = model is None or model.errors(context.problem.weighed(found, model)) < INLIER_SIGMAS
     holds = fits * np.clip((found.correlations - 0.7 + context.noise_sigma) / 0.25, 0, 1)
     return float(holds.sum() / (len(holds) + 1)), float(holds @ near / (near.sum() + 1))
 

@@ -15,6 +15,8 @@ from tiepoint.training.multiview import PosedScene, TiedScene, ties_between
 from tiepoint.training.pictures import Pictures
 
 Misses = Callable[[np.ndarray, np.ndarray], np.ndarray]
+# The shares of pairs from a fixed camera, on one grid, or copied and then shrunk or cut.
+_IN_PLACE = {"photo": 0.15, "page": 0.15, "aligned": 0.4}
 _NOISES = ("gaussian", "gaussian", "gaussian", "speckle", "camera", "correlated")
 
 
@@ -109,7 +111,7 @@ def _flat(
     model = "homography" if rng.random() < 0.5 else "auto"
     ties = np.hstack([points, points])
     trial = Trial(kind, images, model, lambda a, b: np.hypot(*(a - b).T) / slack, ties)
-    if kind != "grid" and rng.random() < 0.15:  # a fixed camera, or a copy that was shrunk or cut
+    if rng.random() < _IN_PLACE.get(kind, 0):
         zoom, cut = rng.choice([1, 1, rng.uniform(0.3, 1)]), rng.choice([0, 0, 25])
         H = affine(zoom * np.eye(2), (zoom - 1) / 2 - cut)
         return _moved(trial, H, cv2.resize(images[1], None, None, zoom, zoom, 3)[cut:, cut:])

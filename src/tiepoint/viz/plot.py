@@ -55,7 +55,9 @@ def draw(result: Result, image0: Image, image1: Image) -> np.ndarray:
         for centre in (start, end):
             cv2.circle(canvas, centre, 2 << _SUBPIXEL_BITS, colour, -1, cv2.LINE_AA, _SUBPIXEL_BITS)
     caption = (
-        f"{len(hues)} tie points, {result.model}" if result.ok else f"No match: {result.reason}"
+        f"{len(hues)} tie points, {result.model or result.case}"
+        if result.ok
+        else f"No match: {result.reason}"
     )
     _caption(canvas, caption, 0)
     if result.flow is None:

@@ -18,7 +18,7 @@ def summarize(result: Result) -> str:
         count = f"{len(result.scores)} tie points"
         confidence = f"confidence {min(result.confidence, 0.99):.2f}"
         lines = [
-            f"Match: {count}, model {result.model}, {confidence}",
+            f"Match: {count}, model {result.model or 'none'}, {confidence}",
             f"{result.reason[0].upper()}{result.reason[1:]}.",
         ]
     else:

@@ -22,6 +22,7 @@ parser.add_argument("--methods", nargs="+", default=["tiepoint", "pycolmap"])
 parser.add_argument("--noise", type=float, default=0, help="Gaussian deviation, on a 0-1 scale")
 parser.add_argument("--cpu", action="store_true", help="one worker or thread, and CPU time")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--keep", type=Path, help="keep the work here, to map it with another seed")
 arguments = parser.parse_args()
 clock, threads = (time.process_time, 1) if arguments.cpu else (time.perf_counter, None)
 pycolmap.logging.minloglevel = 3
@@ -96,7 +97,8 @@ for folder in arguments.sets:
     for method in arguments.methods:
         with tempfile.TemporaryDirectory() as scratch:
             images = with_noise(folder, Path(scratch, "noisy")) if arguments.noise else folder
-            (out := Path(scratch, "out")).mkdir()
+            out = Path(arguments.keep or scratch, folder.name, method)
+            out.mkdir(parents=True, exist_ok=True)
             start = clock()
             matched, path = {"tiepoint": by_tiepoint, "pycolmap": by_pycolmap}[method](images, out)
             line = f"{folder.name}, {method}: database {matched - start:.1f} s"

@@ -85,6 +85,7 @@ def batch(
     if not (video := source.is_file()):
         names = _names(source, [out, out / "store", *(out / n for n in COPIES), masks or out])
     skipped: dict[str, str] = {}
+    skip = skipped.__setitem__
     notes: list[str] = []
 
     with claimed(out, OUTPUTS + PRODUCTS * reconstruct) as folder:
@@ -96,13 +97,16 @@ def batch(
             source, seconds, names = frames.folder, frames.seconds, list(frames.seconds)
             cameras = "one" if cameras == "auto" else cameras
         listed = None if pairs in MODES else read_pair_list(pairs, names)
-        photos = list(find_photos(source, names, masks, skipped.__setitem__))
+        photos = list(find_photos(source, names, masks, skip))
         # A user's function need not be safe on several threads.
         small = len(photos) <= SMALL_JOB and isinstance(options.get("method"), str | None)
+        # The view at 45° costs twice the upright one, and among few photos retrieval need not be
+        # sure: those that it fails are paired with all others.
+        oblique = len(photos) > SMALL_JOB or pairs in ("retrieval", "gps")
         with open_workers(workers, scheduler, small) as crew:
 
             def connect(photos: list[Photo]) -> Graph:
-                photos, facts = describe_all(job, photos, crew, report, skipped.__setitem__)
+                photos, facts = describe_all(job, photos, crew, report, skip, oblique)
                 _check_enough(len(photos), skipped)
                 photos = calibrated(photos, facts, camera)
                 usable = [photo.name for photo in photos]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,11 @@ def describe_all(
     crew: Workers,
     report: Progress,
     skip: Callable[[str, str], None],
+    oblique: bool = True,
 ) -> tuple[list[Photo], list[dict]]:
-    """The usable photos, and what is stored about each, except its signature."""
+    """The usable photos, and what is stored about each, except its signature. `oblique` is as in
+    `Photo`."""
+    photos = [replace(photo, oblique=oblique) for photo in photos]
     wanted = [(job, photo) for photo in photos if not job.store.has("photo", job.photo_key(photo))]
     for done, ((_, photo), fault) in enumerate(crew.run(describe_photo, wanted), 1):
         report("describing", done, len(wanted))

@@ -91,7 +91,7 @@ def localize(
         job = Job.plan(Path(cache or scratch), options)
         make_folder(job.store.folder)
         photos = list(find_photos(Path(images), sorted(posed), None, fail))
-        photos, facts = describe_all(job, photos, crew, report, fail)
+        photos, facts = describe_all(job, photos, crew, report, fail, len(photos) > SMALL_JOB)
         for i, photo in enumerate(photos):
             if (image := posed[photo.name]).name != photo.name:
                 facts[i] = as_exported(photo, facts[i])

@@ -22,7 +22,8 @@ FOR_COLMAP, FOR_HLOC = COPIES = "images-colmap", "images-hloc"
 class Photo:
     """`name` is the relative POSIX path. `key` changes with the file's or the mask's content.
 
-    `camera` is its calibration, if one was given.
+    `camera` is its calibration, if one was given. If `oblique`, its view at 45° is described
+    beforehand, so that retrieval finds it under any rotation; otherwise, only if a pair needs it.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Photo:
     mask: Path | None
     key: str
     camera: Camera | None = None
+    oblique: bool = True
 
     @classmethod
     def at(cls, name: str, path: Path, mask: Path | None = None) -> "Photo":

@@ -67,7 +67,7 @@ class Job:
 
     def photo_key(self, photo: Photo) -> str:
         """Of its description."""
-        return digest(self.key, photo.key)
+        return digest(self.key, photo.key, photo.oblique)
 
     def signature(self, photo: Photo) -> np.ndarray:
         """Of a described photo, for retrieval."""
@@ -79,15 +79,16 @@ class Job:
         preset = thorough and self.options.get("preset", "default")
         return digest(self.pairs_key, first.key, second.key, first.camera, second.camera, preset)
 
-    def first_views(self, image: Prepared) -> list[tuple[Matcher, ViewSpec]]:
-        """What a glance needs of every image."""
+    def first_views(self, image: Prepared, oblique: bool) -> list[tuple[Matcher, ViewSpec]]:
+        """What is described beforehand, for the glances at an image."""
         views: list[tuple[Matcher, ViewSpec]] = []
         plan = self.planned
         for own in [member.matcher for member in plan.members] or [net(plan.weights)]:
             matcher = own.view_selector or own
             if isinstance(matcher, KeypointMatcher):
                 specs = [first_view(image, matcher), standard_view(image, 1, 45)]
-                views += [(matcher, s) for s in specs[: 2 - matcher.invariant] if s.renderable]
+                specs = specs[: 1 + (oblique and not matcher.invariant)]
+                views += [(matcher, spec) for spec in specs if spec.renderable]
         return views
 
 
@@ -99,7 +100,7 @@ def describe_photo(job: Job, photo: Photo) -> str | None:
     except InputError as error:
         return str(error)
     network = net(job.planned.weights)
-    specs = [standard_view(image, 1, degrees) for degrees in (0, 45)]
+    specs = [standard_view(image, 1, degrees) for degrees in (0, 45)[: 1 + photo.oblique]]
     if not specs[0].renderable:
         return f"{photo.name!r} is too small, too narrow, or all masked"
     camera = image.image.camera
@@ -113,7 +114,7 @@ def describe_photo(job: Job, photo: Photo) -> str | None:
         "signature": signature([s.describe(network).descriptors for s in specs if s.renderable]),
     }
     arrays: dict[str, np.ndarray] = {}
-    for i, (matcher, view) in enumerate(job.first_views(image)):
+    for i, (matcher, view) in enumerate(job.first_views(image, photo.oblique)):
         features = view.describe(matcher)
         features = replace(features, descriptors=features.descriptors.astype(np.int16))
         arrays |= {f"{name}{i}": getattr(features, name) for name in _FEATURES}
@@ -170,7 +171,7 @@ def _load(job: Job, photo: Photo) -> Prepared:
     image = prepare(read_image(photo.path, photo.mask))
     image = replace(image, image=replace(image.image, pixels=image.pyramid[0].pixels))
     with job.store.read("feature", job.photo_key(photo)) as stored:
-        for i, (matcher, spec) in enumerate(job.first_views(image)):
+        for i, (matcher, spec) in enumerate(job.first_views(image, photo.oblique)):
             points, frames, descriptors = (stored[f"{name}{i}"] for name in _FEATURES)
             spec.remember(matcher, Features(points, frames, descriptors.astype(np.float32)))
     return image

@@ -160,6 +160,7 @@ def attempts(
         if lenient:
             mapper.abs_pose_min_num_inliers, triangulation.ignore_two_view_tracks = 15, False
             options.init_image_id1, options.init_image_id2 = start.ids
+            options.multiple_models = False  # each would start from that pair, and be the same
         folder = Path(mkdtemp(dir=scratch))
         return lambda placed: list(
             pycolmap.incremental_mapping(

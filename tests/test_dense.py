@@ -11,8 +11,7 @@ from scenes import DATA, LEFT, RIGHT, STEREO, about_centre, grey, noisy, picture
 
 import tiepoint
 from tiepoint.core.result import load
-from tiepoint.core.weights import Weights
-from tiepoint.dense import field, learned, planes, sweep
+from tiepoint.dense import field, planes, sweep
 from tiepoint.dense.guide import Window
 from tiepoint.training.layers import layered
 
@@ -208,15 +207,6 @@ def test_depth_and_cloud_are_found_through_a_lens(tmp_path):
     body = (tmp_path / "c.ply").read_bytes().partition(b"end_header\n")[2]
     projected = np.frombuffer(body, "(3,)<f4,V7")["f0"] @ scene.K.T
     assert np.allclose(projected[:, :2] / projected[:, 2:], ideal[np.isfinite(errors)], atol=0.1)
-
-
-def test_descriptors_in_strips_equal_those_of_the_whole(monkeypatch):
-    tones, found = picture("astronaut")[:451, 200:260].astype(np.float32), []
-    for pixels in (10**6, 1):
-        monkeypatch.setattr(learned, "STRIP_PIXELS", pixels)
-        found.append(sweep.describe(Weights(), tones, 0, np.zeros(3)).astype(int))
-    assert found[0].std() > 5
-    assert np.abs(found[0] - found[1]).max() <= 2
 
 
 def test_costs_equal_the_plain_sum():

@@ -9,18 +9,23 @@ import numpy as np
 
 from tiepoint.core.compiled import kernel
 from tiepoint.core.weights import Weights
-from tiepoint.dense.learned import bands, run, squashed
 from tiepoint.dense.pair import blurred
 from tiepoint.dense.polish import Polished
 
 MENDER_FILE = "dense-mender.onnx"
 SIGNS = 20
+MULTIPLE = 8  # of the sides that the network takes
 # Where a pixel may take its parallax from: itself, these neighbours, or (last) the sweep.
 SOURCES = np.array(
     [(0, 0)] + [(r * x, r * y) for r in (1, 3, 7) for y in (-1, 0, 1) for x in (-1, 0, 1) if x or y]
 )
 CHOICES = len(SOURCES) + 1
 LIMITS_PX = (0.5, 1, 2)  # the mender gives the logit of being right within each
+
+
+def _squashed(values: np.ndarray, soft: float) -> np.ndarray:
+    """Within ±3, and nearly linear up to `soft`."""
+    return cv2.divide(values, np.abs(values) + np.float32(2 * soft), scale=3)
 
 
 def signs(
@@ -35,21 +40,24 @@ def signs(
 
     ours, theirs = polished.ours, polished.theirs
     slope, gap = along(ours + theirs) / 2, ours - theirs
+    grey, *chroma = cv2.split(polished.tones)
+    details = [grey - blurred(grey, 1.5), *(own - blurred(own, 6) for own in (grey, *chroma))]
     return [
-        *bands(polished.tones, noise),
-        squashed(ours, soft),
-        squashed(np.abs(gap), soft),
-        squashed(np.abs(slope), soft),
-        squashed(gap * slope / (slope * slope + soft * soft), 0.4),
-        *(squashed(s - blurred(s, sigma), sigma**0.5 / 4) for sigma in (1.5, 6, 20)),
-        squashed(polished.start - s, 0.7),
-        squashed(along(s), 0.3),
+        *(_squashed(own, 4 + noise) for own in details),
+        np.full_like(s, noise / 15),
+        _squashed(ours, soft),
+        _squashed(np.abs(gap), soft),
+        _squashed(np.abs(slope), soft),
+        _squashed(gap * slope / (slope * slope + soft * soft), 0.4),
+        *(_squashed(s - blurred(s, sigma), sigma**0.5 / 4) for sigma in (1.5, 6, 20)),
+        _squashed(polished.start - s, 0.7),
+        _squashed(along(s), 0.3),
         np.log(polished.information + np.float32(0.01)) / 3,
-        squashed(logits, 3),
+        _squashed(logits, 3),
         mutual,
         polished.valid.astype(np.float32),
         np.full_like(s, min(halvings, 2)),
-        squashed(np.abs(polished.offsets[1]), 0.3),
+        _squashed(np.abs(polished.offsets[1]), 0.3),
     ]
 
 
@@ -58,11 +66,25 @@ def mended(
 ) -> tuple[np.ndarray, np.ndarray]:
     """From the `signs`: a better s, and the logit that it is right within 1 px of image 1, in which
     a pixel is `zoom` px wide. Both are (H, W)."""
-    found, at = run(weights, MENDER_FILE, maps), max(1 + min(-np.log2(zoom), 1), -3)
+    found, at = _run(weights, maps), max(1 + min(-np.log2(zoom), 1), -3)
     # Limits below the smallest are extrapolated.
     shares = [1 - at, at, 0] if at < 1 else [0, 2 - at, at - 1]
     s, logits = _chosen(found, polished.offsets[0], polished.start, np.array(shares, np.float32))
     return s, np.where(polished.valid, logits, np.float32(-30))
+
+
+def _run(weights: Weights, maps: list[np.ndarray]) -> np.ndarray:
+    """The network's outputs for (H, W) `maps`, as (channels, 2, 2, H/2, W/2).
+
+    It works at half resolution, so a pixel is found by its row and column within its cell.
+    """
+    height, width = maps[0].shape
+    below, beside = -height % MULTIPLE, -width % MULTIPLE
+    inputs = np.empty((1, len(maps), height + below, width + beside), np.float32)
+    for values, padded in zip(maps, inputs[0], strict=True):
+        cv2.copyMakeBorder(values, 0, below, 0, beside, cv2.BORDER_REPLICATE, padded)
+    (found,) = weights.network(MENDER_FILE).run(None, {"inputs": inputs})
+    return found.reshape(-1, 2, 2, *found.shape[2:])
 
 
 @kernel

@@ -1,7 +1,7 @@
 """Semi-global matching along the guide's curves (Hirschmüller, 2008).
 
 Each path listens to two neighbours, as in More Global Matching (Facciolo et al., 2015), which
-leaves no streaks. Pixels are compared by learned descriptors, which bear noise and other light.
+leaves no streaks.
 """
 
 from dataclasses import dataclass
@@ -11,10 +11,9 @@ import numpy as np
 
 from tiepoint.core.compiled import kernel
 from tiepoint.core.threads import parallel_map
-from tiepoint.core.weights import Weights
+from tiepoint.dense.census import describe
 from tiepoint.dense.guide import Guide, Window
 from tiepoint.dense.lanes import LABEL_LANES, LANES, capped_distance, path_step
-from tiepoint.dense.learned import FEATURES, features
 from tiepoint.dense.pair import Pair, calmed, steps
 
 CAP = 24  # the most that one entry of a descriptor counts, so that a cost is at most 96
@@ -65,7 +64,7 @@ def sweep(pair: Pair, guide: Guide, level: int, low: float, high: float) -> Swep
     valids = np.ones(own.shape, bool) if mask is None else mask > 0, valid
     # Tones help against noise, as far as the tie points show that they can be relied on.
     gains = noise / np.array([7.5, 5, 5]) * np.minimum(1, 0.4 * noise / (pair.tone_errors + 1))
-    described = parallel_map(lambda image: describe(pair.weights, image, noise, gains), images)
+    described = parallel_map(lambda image: describe(image, noise, gains), images)
 
     def search(side: int) -> np.ndarray:
         # A border that is not valid catches the labels that lead outside.
@@ -94,20 +93,6 @@ def sweep(pair: Pair, guide: Guide, level: int, low: float, high: float) -> Swep
     labels = np.where((np.abs(s + back) < 1) & valids[0], (s - first + 1) * 4, 0).astype(np.int16)
     cv2.filterSpeckles(labels, 0, MIN_PATCH_PX, 4)
     return Swept(s, labels > 0, lead / firmness, cost, dip)
-
-
-def describe(weights: Weights, tones: np.ndarray, noise: float, gains: np.ndarray) -> np.ndarray:
-    """(H, W, LANES) uint8 descriptors of (H, W, 3) tones with `noise` grey levels.
-
-    They hold the network's features, and then the tones times `gains`.
-    """
-    found = np.zeros((*tones.shape[:2], LANES), np.uint8)
-    features(weights, tones, noise, found)
-    if noise:
-        scaled = np.column_stack([np.diag(gains * [0.5, 1, 1]), [0, 128, 128]])[[0, 0, 1, 2]]
-        plain = cv2.transform(cv2.GaussianBlur(tones, (0, 0), 0.1 * noise), scaled)
-        found[..., FEATURES:] = plain.clip(0, 255)
-    return found
 
 
 @kernel

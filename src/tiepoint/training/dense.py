@@ -1,7 +1,6 @@
 """The networks of dense matching, their training pairs and their loss.
 
-The judge and the mender learn from the real sweep and polish, which run on small layered scenes
-with the weights that the run starts from. After a long run, train once more from its result.
+The judge and the mender learn from the real sweep and polish, which run on small layered scenes.
 """
 
 from pathlib import Path
@@ -16,12 +15,12 @@ from tiepoint.core.atomic import atomic_path
 from tiepoint.core.features import Matches
 from tiepoint.core.image import Image
 from tiepoint.core.weights import Weights
-from tiepoint.dense import judge, learned, mend
+from tiepoint.dense import judge, mend
 from tiepoint.dense.field import first_state, polished_in
 from tiepoint.dense.guide import Guide, Window
 from tiepoint.dense.mend import CHOICES, LIMITS_PX, SOURCES
 from tiepoint.dense.pair import Pair
-from tiepoint.dense.sweep import CAP, sweep
+from tiepoint.dense.sweep import sweep
 from tiepoint.pipeline.flow import picture_of
 from tiepoint.pipeline.prepare import prepare
 from tiepoint.training import sensors
@@ -33,9 +32,6 @@ from tiepoint.training.pictures import Pictures
 SIDE = 160
 NOISY = 0.35  # the share of the pairs
 JUDGED = 1000  # pixels of a pair
-REACH = 20  # labels on either side, among which a descriptor must find the true one
-TEMPERATURE = 5.0  # the cost of a label that is e times less likely
-FEATURE_UNIT = 12.0  # in the descriptor's bytes
 ENTROPY = 0.015  # keeps the mender trying all its choices
 
 
@@ -46,18 +42,24 @@ def _conv(inputs: int, outputs: int, size: int = 3, dilation: int = 1) -> nn.Seq
     return nn.Sequential(conv, nn.ReLU())
 
 
-class Hourglass(nn.Module):
-    """(B, inputs, H, W) to (B, 4 · outputs, H/2, W/2), in `unit`s, by way of strides 2, 4 and 8."""
+class Mender(nn.Module):
+    """(B, SIGNS, H, W) to four pixels' outputs at (H/2, W/2), by way of strides 2, 4 and 8.
 
-    def __init__(self, inputs: int, outputs: int, stem: int, unit: float = 1) -> None:
+    Untrained, it leaves the flow as it is.
+    """
+
+    def __init__(self) -> None:
         super().__init__()
-        self.stem, self.at2 = _conv(inputs, 48, stem), _conv(48, 32, 1)
-        self.at4 = nn.Sequential(_conv(32, 48, 4), _conv(48, 48))
-        self.to8 = _conv(48, 64, 2)
-        self.at8 = nn.ModuleList(_conv(64, 64, 3, dilation) for dilation in (1, 2, 4))
-        self.from8, self.mix4 = _conv(64, 48, 1), _conv(48, 32)
-        self.mix2 = _conv(32, 48)
-        self.head, self.unit = nn.Conv2d(96, 4 * outputs, 1), unit
+        self.stem, self.at2 = _conv(mend.SIGNS, 32, 2), _conv(32, 16, 1)
+        self.at4 = nn.Sequential(_conv(16, 32, 4), _conv(32, 32))
+        self.to8 = _conv(32, 32, 2)
+        self.at8 = nn.ModuleList(_conv(32, 32, 3, dilation) for dilation in (1, 2))
+        self.mix4, self.mix2 = _conv(32, 16), _conv(16, 32)
+        self.head = nn.Conv2d(64, 4 * (CHOICES + 1 + len(LIMITS_PX)), 1)
+        assert self.head.bias is not None
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+        nn.init.constant_(self.head.bias[:4], 3)
 
     def forward(self, inputs: Tensor) -> Tensor:
         stem = self.stem(inputs)
@@ -66,24 +68,18 @@ class Hourglass(nn.Module):
         x8 = self.to8(x4)
         for block in self.at8:
             x8 = x8 + block(x8)
-        x4 = self.mix4(x4 + F.interpolate(self.from8(x8), scale_factor=2.0))
+        x4 = self.mix4(x4 + F.interpolate(x8, scale_factor=2.0))
         x2 = self.mix2(x2 + F.interpolate(x4, scale_factor=2.0))
-        found = self.head(torch.cat([stem, x2], 1))
-        return found if self.unit == 1 else self.unit * found
+        return self.head(torch.cat([stem, x2], 1))
 
 
 class DenseNetworks(nn.Module):
-    """Untrained, the mender leaves the flow as it is."""
+    """The judge of the sweep, and the mender."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.describer = Hourglass(learned.BANDS, learned.FEATURES, 4, FEATURE_UNIT)
-        self.mender = Hourglass(mend.SIGNS, CHOICES + 1 + len(LIMITS_PX), 2)
         self.judge = nn.Sequential(_conv(judge.CUES, 16, 1), nn.Conv2d(16, 1, 1))
-        assert self.mender.head.bias is not None
-        nn.init.zeros_(self.mender.head.weight)
-        nn.init.zeros_(self.mender.head.bias)
-        nn.init.constant_(self.mender.head.bias[:4], 3)
+        self.mender = Mender()
 
 
 def _recorded(
@@ -114,9 +110,9 @@ def _recorded(
 def dense_sample(
     start: Path, pictures: Pictures, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    """One layered scene, swept and polished along straight curves in the `direction` (2,).
+    """One layered scene, swept and polished along straight curves.
 
-    bands (2, BANDS, S, S), cues (CUES, JUDGED, 1) and signs (SIGNS, S, S): the networks' inputs.
+    cues (CUES, JUDGED, 1) and signs (SIGNS, S, S): the networks' inputs.
     found (JUDGED,): whether the sweep was right. The rest are (S, S). s and swept: the polished
     parallax, and the sweep's. truth: the true one. across: the error of t.
     """
@@ -151,13 +147,10 @@ def dense_sample(
     for level in range(top, -1, -1):
         polished, state = polished_in(pair, guide, pair.whole(level), state, level < top)
     noise, (s, across, mutual, logits) = pair.noise(0), state
-    theirs = pair.read(guide.places(pair.whole(0)), 0, chroma=True)[0]
     return {
-        "bands": np.array([learned.bands(v, noise) for v in (polished.tones, theirs)], np.float16),
         "signs": np.array(mend.signs(polished, mutual, logits, top, noise), np.float16),
         "cues": judge.cues(swept, pair.noise(top))[:, y, x, None],
         "found": found.astype(np.float32),
-        "direction": u,
         "s": s,
         "swept": polished.start,
         "truth": truth.astype(np.float32),
@@ -166,53 +159,22 @@ def dense_sample(
     }
 
 
-def _outputs(network: nn.Module, inputs: Tensor) -> Tensor:
-    """(B, outputs, H, W) float32."""
-    with half_precision(inputs.device):
-        found = network(inputs.float().contiguous(memory_format=torch.channels_last))
-    return F.pixel_shuffle(found, 2).float()
-
-
-def describer_loss(describer: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-    """The cross-entropy of the true label under the sweep's costs, at one pixel in fifteen."""
-    found = _outputs(describer, batch["bands"].flatten(0, 1)).clamp(-128, 127).permute(0, 2, 3, 1)
-    ours, truth, visible = (
-        v[:, 1::3, 2::5] for v in (found[::2], batch["truth"], batch["visible"])
-    )
-    labels, line, pairs = (
-        torch.arange(*ends, device=found.device)
-        for ends in ((-REACH, REACH), (SIDE,), (1, len(found), 2))
-    )
-    ux, uy = batch["direction"][:, :, None, None, None].unbind(1)
-    x, y = line[2::5, None] + labels * ux, line[1::3, None, None] + labels * uy
-    inside = (x >= 0) & (x < SIDE - 1) & (y >= 0) & (y < SIDE - 1)
-    # The sweep reads the mean of two pixels. Either stands for both here.
-    half = 0.25 + 0.5 * (torch.rand_like(truth[..., None]) < 0.5)
-    at = (
-        (pairs[:, None, None, None] * SIDE + (y + half).long()) * SIDE + (x + half).long()
-    ) * inside
-    seen = found.flatten(0, 2).index_select(0, at.flatten()).unflatten(0, at.shape)
-    costs = (ours[..., None, :] - seen).abs().clamp(max=CAP).sum(4) / 8
-    tents = (1 - (truth[..., None] - labels).abs()).relu() * inside * visible[..., None]
-    scores = (costs + 200 * ~inside).div(-TEMPERATURE).log_softmax(3)
-    return -(tents * scores).sum() / tents.sum().clamp(min=1)
-
-
 def dense_loss(networks: DenseNetworks, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The networks' losses, and the share of visible pixels that end within half a pixel."""
     loss, right = mender_loss(networks.mender, batch)
     said = networks.judge(batch["cues"]).flatten(1)
-    loss = loss + F.binary_cross_entropy_with_logits(said, batch["found"])
-    return loss + describer_loss(networks.describer, batch), right
+    return loss + F.binary_cross_entropy_with_logits(said, batch["found"]), right
 
 
 def mender_loss(mender: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The error that is expected of its choices, and the cross-entropy of its certainty."""
-    found = _outputs(mender, batch["signs"])
+    with half_precision(batch["s"].device):
+        found = mender(batch["signs"].float().contiguous(memory_format=torch.channels_last))
+    found, side = F.pixel_shuffle(found.contiguous(), 2).float(), batch["s"].shape[1]
     scores, step, logits = found.split([CHOICES, 1, len(LIMITS_PX)], 1)
     reach, visible = int(SOURCES.max()), batch["visible"][:, None]
     padded = F.pad(batch["s"][:, None] + step, [reach] * 4, "replicate")
-    choices = [padded[..., y : y + SIDE, x : x + SIDE] for x, y in (SOURCES + reach).tolist()]
+    choices = [padded[..., y : y + side, x : x + side] for x, y in (SOURCES + reach).tolist()]
     gaps = torch.cat([*choices, batch["swept"][:, None]], 1) - batch["truth"][:, None]
     errors = (gaps.square() + 0.01).sqrt()
     # Beyond a few pixels, wrong is wrong. A pixel's own step is trained even if it is not chosen.
@@ -229,7 +191,6 @@ def export_dense(networks: DenseNetworks, _: Samples, folder: Path) -> None:
     """Write an ONNX model of each network."""
     axes = {name: {2: f"{name}_rows", 3: f"{name}_columns"} for name in ("inputs", "outputs")}
     for network, channels, file in (
-        (networks.describer, learned.BANDS, learned.DESCRIBER_FILE),
         (networks.judge, judge.CUES, judge.JUDGE_FILE),
         (networks.mender, mend.SIGNS, mend.MENDER_FILE),
     ):

@@ -18,7 +18,6 @@ from tiepoint.core.digests import file_digest
 from tiepoint.core.errors import InputError, check_choice
 from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights, write_manifest
 from tiepoint.dense.judge import JUDGE_FILE
-from tiepoint.dense.learned import DESCRIBER_FILE
 from tiepoint.dense.mend import MENDER_FILE
 from tiepoint.features import aslfeat
 from tiepoint.features.network import FLOAT_NETWORK_FILE, NETWORK_FILE
@@ -105,7 +104,7 @@ RECIPES = {
         dense.dense_sample,
         dense.dense_loss,
         dense.export_dense,
-        ("dense.safetensors", DESCRIBER_FILE, JUDGE_FILE, MENDER_FILE),
+        ("dense.safetensors", JUDGE_FILE, MENDER_FILE),
         4,
         on_net=True,
         static=True,

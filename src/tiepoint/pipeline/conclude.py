@@ -113,7 +113,7 @@ def _refusal(alignment: Alignment) -> str:
             return (
                 f"image {side} is too small or too narrow: it needs about {SIDE_MULTIPLE} px a side"
             )
-        if np.ptp(image.pyramid[0].pixels) == 0:
+        if np.ptp(image.uncleaned().pyramid[0].pixels) == 0:
             return f"image {side} is blank"
     evidence = alignment.verdict.evidence
     tied = evidence.lead < 0.5 and evidence.contested > 0.1

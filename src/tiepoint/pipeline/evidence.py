@@ -20,7 +20,7 @@ from tiepoint.pipeline.overlays import anchored
 from tiepoint.pipeline.views import extent, overall_map, overlap
 
 PROBES = 110  # places of the overlap at which a geometry is put to the test
-MIN_PROBE_PX = 9
+MIN_PROBES, MIN_PROBE_PX = 16, 9
 MAX_COHERENT = 150
 MIN_CONTESTED = 0.05  # below this, a rival is about other places, and is not worth probing
 
@@ -36,7 +36,8 @@ def probe(context: Context, model: Model | None, inliers: Matches) -> tuple[floa
     side = np.sqrt(cv2.contourArea(region.astype(np.float32)) / PROBES)
     side = max(side, MIN_PROBE_PX / min(1, typical_zoom(anchors)))
     corners, strengths = cell_corners(context.first, side, region)
-    points = corners[strengths > 1]
+    # Stars and beads pass for noise, which no corner then seems to exceed.
+    points = corners[strengths > min(1, np.sort(strengths.ravel())[-MIN_PROBES:][0])]
     index, _ = nearest_points(points, anchors.points0)
     guesses = guessed(anchors[index], points, side / 24)
     if isinstance(model, Planar):

@@ -90,6 +90,15 @@ def noisy(alignment: Alignment, _: Matcher) -> bool:
     return alignment.context.noise_sigma >= NOISY_SIGMA
 
 
+def sharp(alignment: Alignment, matcher: Matcher) -> bool:
+    return not noisy(alignment, matcher)
+
+
+def needs_second_opinion(alignment: Alignment, matcher: Matcher) -> bool:
+    """Whether a matcher that needs no keypoints could confirm the answer, or find a rival."""
+    return noisy(alignment, matcher) or doubtful(alignment, matcher)
+
+
 def replaces(rival: Alignment, current: Alignment) -> bool:
     """Whether to go on with an alignment of other versions of the images."""
     theirs, ours = rival.verdict.evidence, current.verdict.evidence
@@ -170,9 +179,9 @@ _DEFAULT = (
         (lost, overlap_doubtful),
     ),
     Step("other_surface", attempts.other_surface, (may_overlap,)),
-    # On clean pairs, spot's smooth guesses turn more refusals into wrong answers than right ones.
+    replace(_UPSCALED, when=(may_overlap, sharp)),
     Step("spot", attempts.quarter_turns, (noisy, may_overlap, overlap_unlikely), "spot"),
-    Step("spot_rematch", attempts.rematch, (noisy, may_overlap), "spot"),
+    Step("spot_rematch", attempts.rematch, (may_overlap, needs_second_opinion), "spot"),
     Step("rematch", attempts.rematch, (may_overlap,)),
     Step("grown", attempts.grown, (may_overlap,)),
 )

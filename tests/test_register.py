@@ -353,4 +353,4 @@ def test_tiles_are_refined_on_the_images_that_won():
     sky = np.where(rng.random((420, 520)) < 0.02, 255, 100).astype("u1")
     found = tiepoint.register(sky[:400, :500], sky[13:413, 7:507])
     assert error(found, affine(np.eye(2), np.array([-7, -13]))) < 0.01
-    assert len(found.points0) > 1000
+    assert len(found.points0) > 1500  # the search alone gives about 1,200

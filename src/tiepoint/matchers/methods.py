@@ -8,7 +8,7 @@ from typing import Any
 from tiepoint.core.errors import InputError, check_choice
 from tiepoint.core.extras import require
 from tiepoint.core.weights import Weights
-from tiepoint.features import classic, multiscale
+from tiepoint.features import aslfeat, classic, multiscale
 from tiepoint.features.network import NETWORK_FILE, NetworkExtractor, quarter_turned
 from tiepoint.matchers import dkm, spot
 from tiepoint.matchers.base import KeypointMatcher, Matcher
@@ -42,6 +42,11 @@ class Method:
 def net(weights: Weights) -> KeypointMatcher:
     """Our detector-descriptor network, which also picks the views of the slow matchers."""
     return KeypointMatcher(NetworkExtractor(weights.holding(NETWORK_FILE)), 0.8, quarter_turned)
+
+
+def _aslfeat(weights: Weights) -> Matcher:
+    extract = aslfeat.AslFeat(weights.holding(aslfeat.PEAKS_FILE))
+    return KeypointMatcher(extract, 0.8, quarter_turned)
 
 
 def _spot(weights: Weights, variant: str = "") -> Matcher:
@@ -102,6 +107,7 @@ def _published(name: str, summary: str, licence: str, *checkpoints: str) -> Meth
 _TABLE = (
     Method("net", "Our detector-descriptor network", net),
     Method("spot", "Our spot-guided transformer, without a detector", _spot, variants=True),
+    Method("aslfeat", "Our ASLFeat: descriptors under a local shape", _aslfeat),
     Method(
         "dkm", "Our DKM: matches sampled from a dense warp", lambda w: dkm.DkmMatcher(w, net(w))
     ),

@@ -30,7 +30,8 @@ from tiepoint.matchers.warps import (
 
 REFINER_FILES = tuple(f"dkm-refiner{k}.onnx" for k in range(len(STAGES)))
 MAX_AREA = 450_000  # px² of a view: the Gaussian process takes time with the cube of it
-MIN_CERTAINTY, DISTINCT = 0.1, 0.4
+# Wrong warps are smooth too, so no later filter can tell them from right ones.
+MIN_CERTAINTY, DISTINCT = 0.5, 0.6
 BANDWIDTH = 0.1  # of the matches' density, in coordinates from -1 to 1
 DENSITY_SAMPLES = 400
 

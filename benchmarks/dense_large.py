@@ -21,7 +21,7 @@ with tempfile.TemporaryDirectory() as name:
     files = {"--flow": "f.flo", "--depth": "d.tif", "--cloud": "c.ply", "--plot": "p.jpg"}
     outputs = (f"{option}={folder / file}" for option, file in files.items())
     seconds, megabytes, _ = run_command("match", *views, *outputs)
-    flow = cv2.readOpticalFlow(folder / "f.flo")
+    flow = cv2.readOpticalFlow(str(folder / "f.flo"))
 size = flow.shape[1::-1]
 flow = cv2.resize(flow, stored.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT) / zoom
 errors = np.hypot(flow[..., 0] + stored / 32, flow[..., 1])[stored > 0]

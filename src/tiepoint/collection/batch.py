@@ -126,7 +126,8 @@ def batch(
             if masked := masked_to_object(graph):
                 turning = connect(masked)
                 # What changes may also be passers-by, and then little of it matches.
-                if turning.largest() >= 0.8 * graph.largest() and not turning.stood_still():
+                enough = max(0.8 * graph.largest(), 2)
+                if turning.largest() >= enough and not turning.stood_still():
                     graph = turning
                     notes.append("the camera stood still, so only what moves was matched")
 

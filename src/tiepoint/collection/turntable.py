@@ -13,14 +13,15 @@ from tiepoint.core.digests import digest
 
 SIDE = 400  # px: photos are compared at about this size
 SAMPLE = 25  # photos, whose median is the background
+PROBES, MIN_UNMOVED = 6, 0.15  # photos, and the share of their detail that must stay in place
 MIN_CHANGE = 6  # grey levels
 SHARES = (0.005, 0.9)  # of a photo, that an object may take
 
 
 def masked_to_object(graph: Graph) -> list[Photo] | None:
-    """The photos with masks of what changes, if most pairs show a camera that did not move."""
+    """The photos with masks of what changes, if much of their detail stays in place."""
     sizes = {tuple(facts["size"]) for facts in graph.facts}
-    if len(sizes) > 1 or len(graph.photos) < 3 or not graph.stood_still():
+    if len(sizes) > 1 or len(graph.photos) < 3:
         return None
     [size] = sizes
     small = np.maximum(np.rint(np.multiply(size, SIDE / max(*size, SIDE))), 1).astype(int).tolist()
@@ -29,7 +30,10 @@ def masked_to_object(graph: Graph) -> list[Photo] | None:
         grey = recent.get(graph.job, photo).pyramid[0].pixels
         return cv2.resize(grey, small, interpolation=cv2.INTER_AREA).astype(np.float32)
 
-    sample = graph.photos[:: -(-len(graph.photos) // SAMPLE)]
+    # By pixels, since a pair with two motions may well have been refused.
+    if _unmoved(list(map(thumbnail, _sample(graph.photos, PROBES)))) < MIN_UNMOVED:
+        return None
+    sample = _sample(graph.photos, SAMPLE)
     background = np.median([thumbnail(photo) for photo in sample], axis=0)
     folder = graph.job.store.folder / "masks" / digest([photo.key for photo in sample])
     make_folder(folder)
@@ -47,6 +51,17 @@ def masked_to_object(graph: Graph) -> list[Photo] | None:
         photos.append(replace(Photo.at(photo.name, photo.path, path), camera=photo.camera))
     changed = sum(new is not old for new, old in zip(photos, graph.photos, strict=True))
     return photos if changed > len(photos) / 2 else None
+
+
+def _sample(photos: list[Photo], most: int) -> list[Photo]:
+    return photos[:: -(-len(photos) // most)]
+
+
+def _unmoved(greys: list[np.ndarray]) -> float:
+    """The median correlation of the fine detail in successive (H, W) pictures."""
+    details = np.array([(grey - cv2.GaussianBlur(grey, (0, 0), 2)).ravel() for grey in greys])
+    details /= np.linalg.norm(details, axis=1, keepdims=True) + 1e-6
+    return float(np.median(np.einsum("ij,ij->i", details[1:], details[:-1])))
 
 
 def _changed(grey: np.ndarray, background: np.ndarray) -> np.ndarray:

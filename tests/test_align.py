@@ -114,7 +114,7 @@ def test_bare_glass_keeps_its_position_whatever_dust_it_shows():
     assert [state == "position" for state in found.states] == bare.tolist()
     assert np.allclose(found.transforms[bare, :2, 2], STAGE[bare])
     assert np.ptp(found.transforms[~bare, :2, 2] - TRUE[~bare], axis=0).max() < 0.3
-    blind = tiepoint.align(tiles(scene, dust=2e-3))
+    blind = tiepoint.align(tiles(scene, dust=2e-3), preset="fast")
     assert np.isnan(blind.transforms).all((1, 2)).tolist() == bare.tolist()
 
 
@@ -270,7 +270,7 @@ def drifting(count=20):
 def test_drift_with_a_jump_a_blank_and_a_foreign_frame():
     frames, true = drifting()
     frames[4], frames[13] = 0 * frames[4], grey("camera")[:256, :256].astype("u2")
-    found = tiepoint.align(np.array(frames))
+    found = tiepoint.align(np.array(frames), preset="fast")
     assert (found.layout, found.notes[4], found.states[13]) == (
         "stack",
         "it has no detail",

@@ -32,6 +32,7 @@ from tiepoint.training.trials import Trial, draw_trial
 RIGHT_PX, FALSE_PX = 2.5, 5.0  # of a match; those in between take no part
 MATCHES_KEPT = 150  # of each batch that is assessed
 UNRELATED_WEIGHT = 4  # a collection holds far more unrelated pairs than can be simulated
+RIDGE = 2.0  # over the number of trials; chosen by cross-validation
 OTHER_OPTIONS = ({"method": "rootsift"}, {"method": "orb"}, {"filter": "ratio"}, {"preset": "fast"})
 
 
@@ -174,6 +175,7 @@ def fit_matches(tables: Iterable[np.ndarray]) -> dict[str, Classifier]:
 
 def fit_alignments(trials: Iterable[Sequence[Outcome]]) -> dict[str, Classifier]:
     """The classifiers `related` and `right`, from each trial's outcomes."""
+    trials = [own for own in trials if own]
     rows = [(outcome, len(own) ** -0.5) for own in trials for outcome in own]
     inputs, worth = np.array([o.evidence.vector() for o, _ in rows]), np.array([w for _, w in rows])
     related, unrelated, right = np.array(
@@ -183,8 +185,8 @@ def fit_alignments(trials: Iterable[Sequence[Outcome]]) -> dict[str, Classifier]
         "related": (related, worth * (related + UNRELATED_WEIGHT * unrelated)),
         "right": (right, worth * ~unrelated),
     }
-    rising = inputs.shape[1] - KINDS
-    return {name: fit_classifier(inputs, *fit, 8, 3e-4, rising) for name, fit in fits.items()}
+    rising, ridge = inputs.shape[1] - KINDS, RIDGE / len(trials)
+    return {name: fit_classifier(inputs, *fit, 8, ridge, rising) for name, fit in fits.items()}
 
 
 def write_verdict(folder: Path, fitted: dict[str, Classifier]) -> None:

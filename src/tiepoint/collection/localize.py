@@ -163,7 +163,7 @@ def sightings(
     The model's keypoints need not be ours: the tie points near one say where to align its patch.
     """
     points, ids = [np.zeros((0, 2))], [np.zeros(0, np.int64)]
-    rival, best, mirrored = None, Evidence(), []
+    best, mirrored = Evidence(), []
     for thorough in (False, True):
         for reference in references[: FULL_SEARCHES if thorough else None]:
             alignment = search_pair(job, reference.photo, query, thorough)
@@ -174,7 +174,7 @@ def sightings(
                 mirrored.append((evidence.support, evidence.agreement))
                 continue
             if evidence.support > best.support:
-                rival, best = reference.photo, evidence
+                best = evidence
             guesses, distances = extended(anchors, reference.points)
             near = distances < REACH_PER_DIAGONAL * np.hypot(*alignment.context.first.size)
             near &= ~np.isin(reference.ids, np.concatenate(ids))
@@ -188,6 +188,6 @@ def sightings(
         if sum(map(len, ids)) > ENOUGH:
             break
     if best.agreement <= FLAWLESS:
-        mirrored.append(glance_flipped(job, query, [r.photo for r in references], rival)[1:])
+        mirrored.append(glance_flipped(job, query, [r.photo for r in references])[1:])
     flip = any(s > BETTER * best.support and agreed > best.agreement for s, agreed in mirrored)
     return np.concatenate(points), np.concatenate(ids), flip

@@ -19,26 +19,23 @@ from tiepoint.core.digests import digest
 from tiepoint.matchers.methods import net
 from tiepoint.pipeline.context import strength
 from tiepoint.pipeline.policy import SCREEN
-from tiepoint.pipeline.prepare import Prepared
 from tiepoint.pipeline.views import ViewPair, standard_view
 
 FLAWLESS = 0.7  # the agreement of a pair, which mere symmetry does not reach
 BETTER = 1.3  # times the support that a flipped photo needs to beat itself as it is
-USUAL = 0.7  # of the collection's usual agreement, which a flipped photo must reach
+USUAL = 0.7  # of the collection's usual agreement, which a photo that only matches flipped needs
 CANDIDATES, SURVEYED, KEYPOINTS = 30, 4, 512
 REASON = "is a mirror image of the scene: flip it back"
 
 
-def glance_flipped(
-    job: Job, photo: Photo, candidates: Sequence[Photo], rival: Photo | None
-) -> tuple[int, float, float]:
+def glance_flipped(job: Job, photo: Photo, candidates: Sequence[Photo]) -> tuple[int, float, float]:
     """Which of the `candidates` the flipped photo matches best, and that pair's support and
-    agreement. Those are 0 if a survey finds less than for the photo itself and its `rival`."""
+    agreement."""
     plan, image = replace(job.planned, preset=SCREEN), recent.get(job, photo)
     network, flipped = net(plan.weights), replace(image, _kept={}).mirrored()
 
-    def surveyed(other: Photo, own: Prepared) -> float:
-        context = plan.context(recent.get(job, other), own)
+    def surveyed(other: Photo) -> float:
+        context = plan.context(recent.get(job, other), flipped)
         first, second = map(standard_view, context.images)
         pairs = [ViewPair(first, second, turns) for turns in range(4)]
         return max(map(strength, context.survey(network, pairs, KEYPOINTS)))
@@ -46,18 +43,14 @@ def glance_flipped(
     own = signature([standard_view(flipped).describe(network).descriptors])
     [likeness] = similarities(own[None], np.array(list(map(job.signature, candidates))))
     nearest = np.argsort(-likeness.round(5), kind="stable")[:SURVEYED].tolist()
-    strongest, best = max((surveyed(candidates[i], flipped), i) for i in nearest)
-    if rival and strongest < surveyed(rival, image):
-        return best, 0, 0
+    best = max(nearest, key=lambda i: surveyed(candidates[i]))
     found = plan.search(recent.get(job, candidates[best]), flipped, "fundamental")
     evidence = found.verdict.evidence
     return best, evidence.support * found.accepted, evidence.agreement
 
 
-def _stored_glance(
-    job: Job, key: str, photo: Photo, candidates: Sequence[Photo], rival: Photo | None
-) -> None:
-    job.store.write("mirror", key, {"found": glance_flipped(job, photo, candidates, rival)})
+def _stored_glance(job: Job, key: str, photo: Photo, candidates: Sequence[Photo]) -> None:
+    job.store.write("mirror", key, {"found": glance_flipped(job, photo, candidates)})
 
 
 def mirror_images(
@@ -68,26 +61,18 @@ def mirror_images(
     direct = np.flatnonzero(graph.matched)
     direct = direct[np.argsort(-graph.supports[direct], kind="stable")]
     labels = components(count, graph.pairs[direct[graph.agreements[direct] > FLAWLESS]])
-    # Each cluster of flawless pairs is tested at its best pair to another, if it has one.
-    rivals: dict[int, tuple[int, int | None]] = {}
-    for i, j in graph.pairs[direct].tolist():
-        if labels[i] != labels[j]:
-            rivals.setdefault(labels[i], (i, j))
-            rivals.setdefault(labels[j], (j, i))
-    tests = [rivals.get(n, (n, None)) for n in np.unique(labels).tolist()] if labels.any() else []
+    images = _suspects(graph, direct, labels) if labels.any() else []
     calls, asked = [], []
-    images = [image for image, _ in tests]
-    for (image, other), likeness in zip(
-        tests, similarities(signatures[images], signatures), strict=True
-    ):
+    likenesses = similarities(signatures[images], signatures)
+    for image, likeness in zip(images, likenesses, strict=True):
         order = np.argsort(-likeness.round(5), kind="stable")
         near = order[labels[order] != labels[image]][:CANDIDATES]
         near = near[np.argsort(graph.ranks[near])].tolist()
-        candidates, rival = [photos[i] for i in near], None if other is None else photos[other]
-        key = digest(job.pairs_key, [p and p.key for p in (photos[image], rival, *candidates)])
+        candidates = [photos[i] for i in near]
+        key = digest(job.pairs_key, [photo.key for photo in (photos[image], *candidates)])
         asked.append((image, near, key))
         if not job.store.has("mirror", key):
-            calls.append((job, key, photos[image], candidates, rival))
+            calls.append((job, key, photos[image], candidates))
     for done, _ in enumerate(crew.run(_stored_glance, calls), 1):
         report("checking for mirror images", done, len(calls))
 
@@ -104,8 +89,26 @@ def mirror_images(
     least = USUAL * np.median(own[own > 0]) if own.any() else 0
     ends = zip(graph.supports[direct], graph.pairs[direct].tolist(), strict=True)
     links = [(support, i, j, False) for support, (i, j) in ends]
-    links += [(s / BETTER, i, j, True) for i, j, s, agreed in flipped if s and agreed >= least]
+    links += [
+        (support / BETTER, i, j, True)
+        for i, j, support, agreement in flipped
+        if support and (agreement >= least or (own[i] and own[j]))
+    ]
     return odd_ones_out(count, links)
+
+
+def _suspects(graph: Graph, direct: np.ndarray, labels: np.ndarray) -> list[int]:
+    """The images to try flipped: of each cluster in `labels`, that with its best pair to another.
+    `direct` has the matched pairs, best first."""
+    tests: dict[int, int | None] = {}
+    for pair, (i, j) in zip(direct, graph.pairs[direct].tolist(), strict=True):
+        for image in (i, j) if labels[i] != labels[j] else ():
+            if labels[image] not in tests:
+                # It is clear if, flipped, it would have to match better than any other two do.
+                others = (graph.supports[p] for p in direct if image not in graph.pairs[p])
+                clear = BETTER * graph.supports[pair] > next(others, np.inf)
+                tests[labels[image]] = None if clear else image
+    return [image for n in np.unique(labels).tolist() if (image := tests.get(n, n)) is not None]
 
 
 def odd_ones_out(count: int, links: Sequence[tuple[float, int, int, bool]]) -> list[int]:

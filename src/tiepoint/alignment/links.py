@@ -189,7 +189,9 @@ class Linker:
         """
         root, alike = np.bincount(solution.roots).argmax(), of_usual_size(self.members)
         size = alike[0].size
-        frames = [k for k in np.flatnonzero(solution.roots == root) if self.members[k].size == size]
+        frames = [
+            k for k, m in enumerate(self.members) if solution.roots[k] == root and m.size == size
+        ]
         frames = frames[:: 1 + len(frames) // (DUST_FRAMES + 1)]
         factor = max(min(self.factor, DUST_FACTOR), int(np.sqrt(np.prod(size) / WHOLE_AREA)))
         to_image, middle = affine(factor * np.eye(2), (factor - 1) / 2), np.divide([size], 2)

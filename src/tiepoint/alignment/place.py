@@ -125,7 +125,7 @@ def _contradicted(graph: Graph, expected: np.ndarray, group: np.ndarray) -> bool
     where there is much to compare."""
     linker = graph.linker
     pairs = [(a, b) for a, b in graph.expected if group[a] != group[b]]
-    if not pairs or all(map(linker.bare, np.flatnonzero(group))):
+    if not pairs or all(map(linker.bare, np.flatnonzero(group).tolist())):
         return False
     against = 0
     for pair in pairs:

@@ -81,12 +81,15 @@ class Content:
         return pages.reshape(-1, pages.shape[-1])
 
     def depths(self, pages: Sequence[int]) -> list[int]:
-        """The indices of the planes among these `pages` that differ from the first only in Z."""
+        """The indices of the planes among these `pages` that differ from the first only in depth.
+
+        An axis without a name is taken for depth.
+        """
         planes = self.planes[:, 0]
         own = np.flatnonzero(np.isin(planes, pages))
-        if "Z" not in self.axes:
+        if (axis := next((a for a in "ZIQ" if a in self.axes), None)) is None:
             return own[:1].tolist()
-        places = np.delete(np.unravel_index(planes[own], self.shape), self.axes.index("Z"), 0)
+        places = np.delete(np.unravel_index(planes[own], self.shape), self.axes.index(axis), 0)
         return own[(places == places[:, :1]).all(0)].tolist()
 
     @property

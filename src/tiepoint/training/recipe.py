@@ -45,9 +45,9 @@ VALIDATIONS = 10  # in a run
 @dataclass(frozen=True)
 class Recipe:
     """`sample` takes pictures and a generator; and first the folder of the weights that make its
-    pairs, if trained `on_net`. `loss` takes the module and a batch; and first that network itself, if
-    it has a `frozen_net`. `export` takes the trained module, samples and a folder. `files` are the
-    float weights, then what is exported. `batch` suits a CPU. `static` is as in `fit`."""
+    pairs, if trained `on_net`. `loss` takes the module and a batch; and first that network itself,
+    if it has a `frozen_net`. `export` takes the trained module, samples and a folder. `files` are
+    the float weights, then what is exported. `batch` suits a CPU. `static` is as in `fit`."""
 
     build: Callable[[], torch.nn.Module]
     sample: Callable[..., dict[str, np.ndarray]]

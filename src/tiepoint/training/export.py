@@ -1,9 +1,11 @@
 """From a trained PyTorch network to the files that Tiepoint runs."""
 
 import copy
+import logging
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -199,9 +201,23 @@ def _export_float(network: Network, path: Path) -> None:
     to_onnx(Deployed(network), {"image": torch.zeros(1, 1, 64, 64)}, path, axes)
 
 
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """The quantiser warns at length of every shape that it rightly leaves as integers."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return record.module != "onnx_quantizer"
+
+    logging.root.addFilter(wanted)
+    try:
+        yield
+    finally:
+        logging.root.removeFilter(wanted)
+
+
 def _export_int8(network: Network, samples: Samples, file: Path) -> None:
     """Its ranges are set on the `samples`."""
-    with tempfile.TemporaryDirectory() as scratch, atomic_path(file) as path:
+    with tempfile.TemporaryDirectory() as scratch, atomic_path(file) as path, _hushed():
         _export_float(network, plain := Path(scratch) / "float.onnx")
         quantization.quant_pre_process(plain, plain, skip_symbolic_shape=True)
         quantization.quantize_static(

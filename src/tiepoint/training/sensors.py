@@ -20,11 +20,12 @@ NOISE_SHARES = (0.36, 0.1, 0.07, 0.04, 0.1, 0.05, 0.03, 0.25)
 
 def expose(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Change gamma, gain and uneven lighting, with hard shadows and clipped highlights."""
-    side = len(image)
+    side = max(image.shape)
     gain = np.exp(smooth_noise(rng, side, int(rng.integers(1, 5))) * float(rng.uniform(0, 0.3)))
     if rng.random() < 0.15:
         edge = smooth_noise(rng, side, int(rng.integers(2, 9))) * float(rng.uniform(3, 30))
         gain *= 1 - np.clip(edge, 0, 1) * float(rng.uniform(0.2, 0.7))
+    gain = gain[: image.shape[0], : image.shape[1]]
     level = np.exp(rng.uniform(-1.5, 0) if rng.random() < 0.12 else rng.uniform(-0.35, 0.3))
     return np.clip(image * gain * float(level), 1e-4, 1) ** float(np.exp(rng.normal(0, 0.27)))
 

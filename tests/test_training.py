@@ -1,30 +1,34 @@
 """The networks and their training. Skipped without the `train` extra."""
 
+import fnmatch
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from scenes import DATA, LEFT, RIGHT, grey, picture
+from scenes import DATA, LEFT, RIGHT, STEREO, grey, picture
 from views import write_tum
 
 import tiepoint
 from tiepoint.core.transforms import cross_matrix, homogeneous
 from tiepoint.core.view import View
 from tiepoint.core.weights import SHIPPED_WEIGHTS, Weights
+from tiepoint.features.aslfeat import AslFeat
 from tiepoint.features.contrast import normalize_contrast
 from tiepoint.features.grid import grid_of
-from tiepoint.features.network import network_maps
+from tiepoint.features.network import DESCRIPTOR_LENGTH, network_maps, quarter_turned
 from tiepoint.matchers import cells
 from tiepoint.matchers.registry import resolve
+from tiepoint.training.multiview import RenderedScenes
 from tiepoint.training.pairs import make_sample, transfer
 from tiepoint.training.pictures import Pictures
 from tiepoint.training.posed import posed_pair
 
 torch, onnx = pytest.importorskip("torch"), pytest.importorskip("onnx")
-batches, export, loop, model, recipe, spot_cells, spot_losses, spot_model = (
+batches, export, loop, model, recipe, spot_cells, spot_losses = (
     pytest.importorskip(f"tiepoint.training.{name}")
-    for name in "batches export loop model recipe spot_cells spot_losses spot_model".split()  # noqa: SIM905
+    for name in "batches export loop model recipe spot_cells spot_losses".split()  # noqa: SIM905
 )
 PICTURES = Pictures([picture("left"), picture("astronaut")])
 IMAGE = normalize_contrast(grey("camera")[:256, 128:320] / np.float32(255))[None, None]
@@ -101,12 +105,12 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):
             )
 
 
-@pytest.mark.parametrize("name", ["net", "spot", "filter"])
-def test_the_command_fine_tunes_each_network(run, name):
+@pytest.mark.parametrize("name", ["net", "filter"])
+def test_the_command_fine_tunes_a_network(run, name):
     status, _, err = run("train", "--images", DATA, "--network", name, "--steps=2", "--batch=1")
     assert status == 0
     assert err.count("validation score") == 3
-    options = {"method": "net" if name == "filter" else name, "filter": "learned", "preset": "fast"}
+    options = {"method": "net", "filter": "learned", "preset": "fast"}
     tuned, shipped = (tiepoint.match(LEFT, RIGHT, weights=w, **options) for w in ("weights", None))
     assert tuned.ok
     assert not np.array_equal(tuned.F, shipped.F)
@@ -123,17 +127,57 @@ def test_the_command_trains_on_frames_and_on_scenes(run):
     assert len(list(Path("tuned/labels").iterdir())) == 1
 
 
-def test_float_weights_from_before_the_context_block_and_spots_backbone_open(tmp_path):
-    def store(network, name, without):
-        state = {k: v.contiguous() for k, v in network.state_dict().items() if without not in k}
-        recipe.save_file(state, tmp_path / name)
-        return state
+@pytest.mark.parametrize(("name", "pattern"), [("net", "network.*"), ("spot", "*")])
+def test_a_folder_of_an_earlier_version_matches_and_fine_tunes(tmp_path, stereo, name, pattern):
+    old, new = tmp_path / "old", tmp_path / "new"
+    with zipfile.ZipFile(DATA / "weights_0.2.0.zip") as archive:
+        archive.extractall(old, fnmatch.filter(archive.namelist(), pattern))
+    network = recipe.load_network(old, name).eval()
+    exact = export.Deployed(getattr(network, "backbone", network))(torch.from_numpy(IMAGE))
+    stored = Weights(old).network("network.onnx").run(None, {"image": IMAGE})
+    assert np.corrcoef(exact[2].detach().numpy().ravel(), stored[2].ravel())[0, 1] > 0.98
+    list(recipe.train_network(PICTURES, new, loop.Effort(2), 1, start=old, name=name))
+    for folder in (old, new):
+        found = tiepoint.match(LEFT, RIGHT, method=name, weights=folder, preset="fast", **STEREO)
+        assert found.t @ stereo.t > 0.999
 
-    old = store(model.Network(), "network.safetensors", "context")
-    store(spot_model.Spot(), "spot.safetensors", "backbone")
-    backbone = recipe.load_network(tmp_path, "spot").backbone.eval()
-    assert all(torch.equal(backbone.state_dict()[key], old[key]) for key in old)
-    assert not backbone.context(torch.randn(1, 192, 4, 4)).any()
+
+def test_aslfeat_describes_as_it_was_trained_to_and_turns_with_the_view():
+    extract, pixels = AslFeat(Weights()), grey("camera")[:256, 128:320]
+    plain, turned = (
+        extract(View(np.rot90(pixels, k).copy(), None, np.eye(3)), 200) for k in (0, 1)
+    )
+    maps = network_maps(View(pixels.copy(), None, np.eye(3)), Weights())
+    fine, coarse = (torch.tensor(m).permute(2, 0, 1)[None] for m in (maps.fine, maps.coarse))
+    heads = recipe.load_network(SHIPPED_WEIGHTS, "aslfeat").eval()
+    exact = heads.describe(fine, coarse, torch.tensor(plain.points).float()[None])[0].detach()
+    assert (exact.numpy() * plain.descriptors).sum(1).min() > 0.99 * DESCRIPTOR_LENGTH
+    nearest = (quarter_turned(plain, 1).descriptors @ turned.descriptors.T).argmax(1)
+    truth = np.c_[plain.points[:, 1], 191 - plain.points[:, 0]]
+    assert (np.linalg.norm(turned.points[nearest] - truth, axis=1) < 1).mean() > 0.8
+
+
+def test_remake_trains_every_network_and_then_has_nothing_left_to_do(tmp_path, monkeypatch):
+    """With a stand-in for the verdict's fit, which needs hundreds of searches."""
+    remake, fits = pytest.importorskip("tiepoint.training.remake"), []
+
+    def calibrate(pictures, folder, trials):
+        fits.append(Weights(folder).manifest)
+        yield recipe.copy_files(["verdict.json"], SHIPPED_WEIGHTS, folder)
+
+    monkeypatch.setattr(remake.calibrate, "calibrate", calibrate)
+    monkeypatch.setattr(remake, "RUNS", dict.fromkeys(remake.RUNS, (2, 1, 0.1)))
+    monkeypatch.setattr(remake, "render", lambda *_: RenderedScenes())
+    for name in ("photos/a.jpg", "aligned/x_a.jpg", "aligned/x_b.jpg", "views/bike/0.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        shutil.copy(LEFT, tmp_path / name)
+    shutil.copy(RIGHT, tmp_path / "views/bike/1.jpg")
+    for _ in range(2):
+        remake.remake(tmp_path, tmp_path / "work")
+    (made,), shipped = fits, Weights().manifest
+    assert made.keys() == shipped.keys() - {"verdict.json"} | {"spot-backbone.onnx"}
+    assert not made.items() & shipped.items()
+    assert tiepoint.match(LEFT, RIGHT, weights=tmp_path / "work/weights", method="aslfeat").ok
 
 
 def test_held_out_pictures_are_not_trained_on():
@@ -160,7 +204,8 @@ def test_spots_steps_in_pytorch_equal_those_that_matching_runs():
 @pytest.mark.parametrize("name", [n for n, r in recipe.RECIPES.items() if r.static])
 def test_a_static_loss_needs_no_values_on_the_host(name):
     chosen = recipe.RECIPES[name]
-    batch = batches.Batches(lambda rng: chosen.sample(PICTURES, rng), 1, 0)[0]
+    given = [SHIPPED_WEIGHTS] * chosen.on_net + [PICTURES]
+    batch = batches.Batches(lambda rng: chosen.sample(*given, rng), 1, 0)[0]
     networks = [model.Network().eval()] * chosen.frozen_net + [chosen.build()]
     chosen.loss(*networks, batch)  # as `fit` does, so that tables are cached before it records
     with torch.profiler.profile() as profile:
@@ -181,10 +226,11 @@ def test_replayed_batches_hold_whole_pairs_and_take_in_new_ones():
     assert len(torch.cat([batch["a"] for batch in drawn]).unique(dim=0)) > 64
 
 
-def test_a_run_ends_by_the_clock(tmp_path):
+def test_a_run_ends_by_the_clock_and_exports_in_silence(tmp_path, caplog):
     *_, last = recipe.train_network(PICTURES, tmp_path, loop.Effort(10**6, 1e-3), batch=1)
     assert last.done == 1
     assert (tmp_path / "network-float.onnx").exists()
+    assert not caplog.records
 
 
 @torch.no_grad()

@@ -21,14 +21,14 @@ from tiepoint.training.recipe import RECIPES, copy_files, train_network
 from tiepoint.training.rendering import render_scenes
 from tiepoint.training.sequences import load_scenes
 
-# The steps of each run, and the pairs of a step.
+# The steps of each run, the pairs of a step, and its pace.
 RUNS = {
-    "net": (40_000, 96),
-    "spot": (10_000, 32),
-    "aslfeat": (4000, 48),
-    "dkm": (8000, 8),
-    "dense": (20_000, 16),
-    "filter": (2000, 1),
+    "net": (40_000, 96, 1.0),
+    "spot": (10_000, 32, 0.5),
+    "aslfeat": (4000, 48, 1.0),
+    "dkm": (8000, 8, 1.0),
+    "dense": (10_000, 32, 1.0),
+    "filter": (2000, 1, 0.5),
 }
 SCENES, TRIALS = 4000, 1200
 SHARES = (0.22, 0.06, 0.2, 0.52)  # of reliefs, aligned pairs, real scenes and rendered ones
@@ -87,8 +87,8 @@ def remake(
     scenes = min(SCENES, scaled(SCENES))
     rendered = render(pictures.photos, furniture, work / "rendered", scenes, workers)
     pictures = replace(pictures, rendered=rendered)
-    for name, (steps, batch) in RUNS.items():
-        length = Effort(scaled(steps), workers=workers)
+    for name, (steps, batch, pace) in RUNS.items():
+        length = Effort(scaled(steps), workers=workers, pace=pace)
         for now in train_network(
             pictures, work / name, length, batch, 0, start, name, scratch, device
         ):

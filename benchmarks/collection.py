@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 import pycolmap
 
-import tiepoint
+from tiepoint import batch
 from tiepoint.evaluation.metrics import direction_error, rotation_error
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -49,7 +49,7 @@ def by_tiepoint(images, out):
     def progress(stage, done, total):
         times.setdefault(stage, clock())
 
-    found = tiepoint.batch(
+    found = batch(
         images, out, reconstruct=True, workers=threads, seed=arguments.seed, progress=progress
     )
     return times.get("reconstructing", clock()), found.models and out / "sparse" / "0"

@@ -21,7 +21,7 @@ from tiepoint.core.transforms import inverses, scales
 MIN_TIE_POINTS = 15  # what COLMAP's mapper needs of a pair
 BLOCK = 6  # a task holds the pairs between two runs of this many images, which it reads once
 TASK_PAIRS = 18
-FIRST_TRIES = 5  # partners that a thrifty search begins with
+FIRST_TRIES = 4  # partners that a thrifty search begins with
 STRONG_PARTNERS, STRONG_TIE_POINTS = 3, 100  # with so many such pairs, an image needs no more
 STILL_SHARE = 0.3  # of a pair's tie points: if more did not move, neither did the camera
 SECOND_TRIES = 3  # full searches for each image that a glance leaves poorly connected

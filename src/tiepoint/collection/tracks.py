@@ -31,9 +31,9 @@ MAX_SIGMA = 0.25  # px of a standard view
 REACH = 40.0  # px of a standard view: how far from a tie point its affine map is a fair guess
 EPIPOLAR, TRANSFER = 0.6, 4.0  # px of a standard view: how far from F, or H, a match may lie
 NEEDED = 100  # tie points of a pair
-ROUNDS = 3  # in each, the matches found so far guide those that failed
-TRIES = 3  # partners from which one track is sought
-CHUNK = 1000  # patches that a thread aligns at a time
+ROUNDS = 2  # in each, the matches found so far guide those that failed
+TRIES = 2  # partners from which one track is sought
+CHUNK = 1500  # patches that a thread aligns at a time
 TRACK_BITS = 24  # a track's number is its first image's turn, above this many bits for the corner
 
 

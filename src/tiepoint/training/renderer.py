@@ -161,7 +161,7 @@ class Renderer:
             for size in (SIZE, SUPERSAMPLED)
         )
         self.shadows = [gl.framebuffer([], gl.depth_texture(SHADOW_SIZE)) for _ in range(2)]
-        # Without a graphics card, sharp slanted textures would take five times as long.
+        # Without a graphics card, sharp slanted textures take several times as long.
         self.anisotropy = 1 if "llvmpipe" in gl.info["GL_RENDERER"] else 8
         self.white = np.full((2, 2), 255, np.uint8)
         self.textures: dict[int, tuple[np.ndarray, moderngl.Texture]] = {}

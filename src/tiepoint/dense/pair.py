@@ -88,6 +88,9 @@ class Pair:
         ours = first.read(few.points0[None].astype(np.float32), level, True)[0][0]
         theirs = rough.read(few.points1[None].astype(np.float32), level, True)[0][0]
         gain = np.clip((ours[:, 0].std() + 2) / (theirs[:, 0].std() + 2), 1 / 8, 8)
+        # The search can match a negative without turning it over.
+        if np.var(ours[:, 0] - gain * theirs[:, 0]) > 2 * np.var(ours[:, 0] + gain * theirs[:, 0]):
+            gain = -gain
         gaps = ours - gain * theirs
         offsets = np.median(gaps, axis=0)
         errors = 1.5 * np.median(np.abs(gaps - offsets), axis=0)
@@ -114,7 +117,7 @@ class Pair:
 
     def noise(self, level: int) -> float:
         """The grey levels of noise at a level of `first`, or 0 where it is too weak to matter."""
-        theirs = self.second.noise_sigma * self.tone[0, 0] / 2 ** self._level1(level)
+        theirs = self.second.noise_sigma * abs(self.tone[0, 0]) / 2 ** self._level1(level)
         noise = 255 * float(max(self.first.noise_sigma / 2**level, theirs))
         return min(noise, 40.0) if noise > QUIET else 0.0
 

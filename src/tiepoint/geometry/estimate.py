@@ -54,7 +54,10 @@ PLANAR_MARGIN = 1.0  # standard deviations by which one of a plane's two poses m
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """What to estimate: one of MODELS, between images of these (width, height) sizes."""
+    """What to estimate: one of MODELS, between images of these (width, height) sizes.
+
+    flat: whether `auto` may choose only among the planar models.
+    """
 
     model: str
     size0: tuple[int, int]
@@ -63,6 +66,7 @@ class Problem:
     camera1: Camera | None = None
     seed: int = 0
     prior: Prior | None = None
+    flat: bool = False
 
     def undistorted(self, matches: Matches, tolerance: float = 1.0) -> Matches:
         """Matches as pinhole cameras would see them, with the error that no model explains."""
@@ -111,9 +115,14 @@ def estimate(matches: Matches, problem: Problem, hint: Geometry | None = None) -
     )
     places = cells_of(matches, problem.size0, problem.size1, 1.5)[0]
     earlier = [fit.model for fit in (hint.fit, *hint.rivals)] if hint else []
-    if problem.model in PLANAR_MODELS:
-        planes = _planes(problem.model, loose, problem.seed, earlier, ransac.MAX_ITERATIONS)
-        return _contested(_on_plane(planes[0], loose, problem), planes, places) if planes else None
+    if problem.model in PLANAR_MODELS or problem.flat:
+        name = "homography" if problem.flat else problem.model
+        if not (planes := _planes(name, loose, problem.seed, earlier, ransac.MAX_ITERATIONS)):
+            return None
+        flat = _contested(_on_plane(planes[0], loose, problem), planes, places)
+        return (
+            replace(flat, fit=_simplest(planes[0], loose, problem.seed)) if problem.flat else flat
+        )
 
     planes = _ranked([_guess_planar("homography", loose, problem.seed)], loose, rounds=2)
     fits = _epipolar(tight, planes[0] if planes else None, problem, earlier)

@@ -18,6 +18,7 @@ KINDS = 6  # inputs that only tell kinds of pair apart, and come last
 # An error beyond these makes a geometry wrong: of a pose, and per 1,000 px of diagonal.
 WRONG_DEGREES = 20.0
 WRONG_PX = 10.0
+TIED = 0.45  # under even odds, however strong the evidence is that both rivals share
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,12 @@ class Evidence:
     gap: float = 1.0
     noise_sigma: float = 0.0
 
+    @property
+    def tied(self) -> bool:
+        """Whether a rival does as well with other partners, or aligns the overlap as fully."""
+        level = self.margin < 1 and self.contested > 0.25
+        return level or (self.planar and self.agreement > 0.8 and self.contrast < 0.7)
+
     def vector(self) -> np.ndarray:
         """The classifiers' inputs. More is better in all but the last KINDS."""
         return np.array(
@@ -114,9 +121,12 @@ class Verdict:
     confidence: float = 0.0
 
 
-def judge(evidence: Evidence, weights: Weights) -> Verdict:
-    """Turn evidence into probabilities, by the classifiers of `weights`."""
+def judge(evidence: Evidence, weights: Weights, odds: float = 1) -> Verdict:
+    """Turn evidence into probabilities, by the classifiers of `weights`. One scene is taken to be
+    `odds` times as likely as usual."""
     related, right = (classifier(weights, name)(evidence.vector()) for name in ("related", "right"))
+    related = odds * related / (odds * related + 1 - related)
+    right = np.minimum(right, TIED) if evidence.tied else right
     return Verdict(evidence, float(related), float(related * right))
 
 

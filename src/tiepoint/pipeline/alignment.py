@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tiepoint.core.features import Matches
-from tiepoint.core.transforms import homogeneous
+from tiepoint.core.transforms import homogeneous, transform
 from tiepoint.geometry.estimate import MIN_MATCHES, Geometry, estimate
 from tiepoint.geometry.models import Planar
 from tiepoint.geometry.ordering import in_order
@@ -25,6 +25,8 @@ MAX_GUIDED = 500
 MIN_ANCHORS, ENOUGH_ANCHORS = 4, 400
 GUIDED_ROUNDS = 2
 MIN_REPORTED = 0.2  # the reliability of a tie point that only an epipolar line has checked
+OVERLAY_ODDS = 0.2  # of one scene: a shared graphic's repeated parts go on matching each other
+PLANAR_PX, PLANAR_MISSES = 2.0, 4.0  # a tie point's miss of a plane: px, or times the median
 TRUSTED_RELIABILITY = 0.6
 SCENE_AGREEMENT = 0.65  # of the textured places: more than any frame or watermark holds
 MIN_RELIABILITY = 0.4  # of a match that others are sought from
@@ -79,7 +81,7 @@ class Alignment:
             return trusted(matches)
         # A false match can slide along its epipolar line; an unaligned one is far less precise.
         flat = self.geometry is not None and isinstance(self.geometry.fit.model, Planar)
-        chosen = chosen if flat else chosen & _orderly(matches, chosen)
+        chosen = chosen & (self._near_plane() if flat else _orderly(matches, chosen))
         for better in (flat | (matches.reliabilities > MIN_REPORTED), matches.correlations > 0):
             kept = chosen & better
             enough = kept.sum() >= 3 * MIN_MATCHES and kept @ matches.reliabilities >= 0.5 * (
@@ -87,6 +89,16 @@ class Alignment:
             )
             chosen = kept if enough else chosen
         return chosen
+
+    def _near_plane(self) -> np.ndarray:
+        """(N,): false for a match on an edge that has slid along it, and so fits all the same."""
+        assert self.geometry is not None
+        plain = self.context.problem.undistorted(self.matches)
+        misses = np.hypot(
+            *(transform(self.geometry.fit.model.matrix, plain.points0) - plain.points1).T
+        )
+        usual = np.median(misses[self.inliers]) if self.inliers.any() else 0
+        return misses <= max(PLANAR_PX, PLANAR_MISSES * usual)
 
     @property
     def tie_points(self) -> Matches:
@@ -147,7 +159,8 @@ def judged(alignment: Alignment) -> Alignment:
     if alignment.geometry is None or (errors < INLIER_SIGMAS).sum() < MIN_MATCHES:
         return replace(alignment, verdict=Verdict())
     evidence = gather(context, alignment.geometry, alignment.pool, errors)
-    return replace(alignment, verdict=judge(evidence, context.weights))
+    odds = 1 if alignment.overlay is None else OVERLAY_ODDS
+    return replace(alignment, verdict=judge(evidence, context.weights, odds))
 
 
 def uncovered(alignment: Alignment, matches: Matches) -> tuple[Alignment, Matches]:

@@ -10,10 +10,10 @@ from itertools import compress, product
 import numpy as np
 
 from tiepoint.core.features import Matches
-from tiepoint.core.transforms import angles, inverses
+from tiepoint.core.transforms import angles, inverses, transform
 from tiepoint.geometry.rivals import cell_side, qualities, typical_zoom
 from tiepoint.matchers.base import Matcher
-from tiepoint.pipeline.alignment import Alignment, estimated, extended, uncovered
+from tiepoint.pipeline.alignment import SCENE_AGREEMENT, Alignment, estimated, extended, uncovered
 from tiepoint.pipeline.context import Context, strength
 from tiepoint.pipeline.evidence import most_reliable
 from tiepoint.pipeline.growth import grow
@@ -47,6 +47,7 @@ TURN_PROBABILITY, TURN_CELLS, TURN_SLACK_DEG = 0.9, 20, 20
 MIRROR_ZOOM, MIRROR_KEYPOINTS = 0.4, 256  # for a first glance
 MIN_GUIDES, MAX_GUIDES = 6, 200
 GROWN_RELIABILITY, GROWN_RINGS = 0.45, 6
+PLANES, FLAT_AGREEMENT, FLAT_SLACK = 4, 0.8, 0.08
 NEW_MAP = 0.3  # a relative change of the local map at which the network begins to lose matches
 MIN_SURFACE_VOTES = 2.0  # summed reliabilities
 SAME_MAP = 0.12  # the network tolerates far more, so matching again would find the same points
@@ -262,6 +263,8 @@ def mirror_aligns_more(rival: Alignment, current: Alignment) -> bool:
     details. Calibrated photos are seldom mirrored, so to displace a sure pose a mirror image must
     align half of what that does not."""
     theirs, ours = rival.verdict.evidence, current.verdict.evidence
+    if current.overlay is not None:  # a frame is its own mirror image
+        return theirs.agreement > SCENE_AGREEMENT
     if not ours.posed:
         return theirs.nearby >= ours.nearby
     gain = current.verdict.confidence * (1 - ours.agreement) / 2
@@ -313,6 +316,38 @@ def grown(alignment: Alignment, _: Matcher) -> Alignment:
         seeds = seeds[np.argsort(seeds.reliabilities, kind="stable")]  # a cell keeps its last
         guided = merge(guided, grow(context.first, seeds, side, verified, GROWN_RINGS))
     return estimated(replace(alignment, guided=guided))
+
+
+def flattened(alignment: Alignment, _: Matcher) -> Alignment:
+    """A plane in place of an F, if it aligns nearly all of its own overlap, and as much as F does.
+
+    Repeats give an F more matches than the truth has: each fits somewhere along its line.
+    """
+    context, needed = alignment.context, alignment.verdict.evidence.agreement - FLAT_SLACK
+    flat = replace(alignment, context=replace(context, problem=replace(context.problem, flat=True)))
+    for _plane in range(PLANES):
+        flat = estimated(replace(flat, geometry=None))
+        if not flat.verdict.evidence.support:
+            break
+        if flat.verdict.evidence.agreement > max(FLAT_AGREEMENT, needed):
+            return replace(estimated(_within_overlap(flat)), context=context)
+        pooled, guided = np.split(~flat.inliers, [len(flat.pool)])
+        flat = replace(flat, pool=flat.pool[pooled], guided=flat.guided[guided])
+    return alignment
+
+
+def _within_overlap(flat: Alignment) -> Alignment:
+    """Without the matches that lie wholly outside its plane's overlap, which that has refuted."""
+    assert flat.geometry is not None
+    H, (first, second) = flat.geometry.fit.model.matrix, flat.context.images
+    pool, guided = (
+        own[
+            second.shows(transform(H, own.points0))
+            | first.shows(transform(np.linalg.pinv(H), own.points1))
+        ]
+        for own in (flat.pool, flat.guided)
+    )
+    return replace(flat, pool=pool, guided=guided)
 
 
 def other_surface(alignment: Alignment, matcher: Matcher) -> Alignment:

@@ -11,6 +11,7 @@ from tiepoint.pipeline.alignment import Alignment, estimated, trusted
 from tiepoint.pipeline.evidence import MAX_COHERENT, probe
 
 MIN_RELATED = 0.5
+RIGID_SHARE = 0.8  # of the reliable matches: an F that fits so many is of a rigid scene
 # Without a geometry to check them, tie points must be many, move with their neighbours, keep their
 # order, and align most of the overlap. Repeats and false twins fail one of these.
 DEFORMED_MATCHES, DEFORMED_SMOOTH, DEFORMED_HANDED, DEFORMED_AGREEMENT = 200, 0.75, 0.98, 0.55
@@ -33,6 +34,8 @@ def _as_deformed(alignment: Alignment) -> Alignment:
     points = alignment.matches[trusted(alignment.matches)]
     free = geometry and isinstance(geometry.fit.model, Fundamental)
     if not (geometry and free and context.problem.model == "auto"):
+        return alignment
+    if alignment.fits(points).sum() >= RIGID_SHARE * len(points):
         return alignment
     smooth, handed = coherence(points[:: 1 + len(points) // MAX_COHERENT])
     if len(points) < DEFORMED_MATCHES or smooth < DEFORMED_SMOOTH or handed < DEFORMED_HANDED:

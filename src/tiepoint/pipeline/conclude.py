@@ -116,9 +116,8 @@ def _refusal(alignment: Alignment) -> str:
         if np.ptp(image.uncleaned().pyramid[0].pixels) == 0:
             return f"image {side} is blank"
     evidence = alignment.verdict.evidence
-    tied = evidence.lead < 0.5 and evidence.contested > 0.1
-    both_align = evidence.agreement > 0.5 and evidence.contrast < 1
-    if evidence.support > MIN_MATCHES and (tied or both_align):
+    close = evidence.lead < 0.5 and evidence.contested > 0.1
+    if evidence.support > MIN_MATCHES and (close or evidence.tied):
         return "the scene repeats: rival geometries explain the images about equally well"
     if alignment.verdict.related >= 0.5:
         return "the images seem to overlap, but the matches do not pin the geometry down"

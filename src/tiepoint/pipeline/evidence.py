@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from tiepoint.core.features import Matches
-from tiepoint.core.transforms import jacobians, transform
+from tiepoint.core.transforms import affine, jacobians, transform
 from tiepoint.geometry.estimate import Geometry
 from tiepoint.geometry.models import Essential, Model, Planar
 from tiepoint.geometry.ordering import coherence
@@ -22,6 +22,7 @@ from tiepoint.pipeline.views import extent, overall_map, overlap
 PROBES = 110  # places of the overlap at which a geometry is put to the test
 MIN_PROBES, MIN_PROBE_PX = 16, 9
 MAX_COHERENT = 150
+SAME_STEP_PX, MIN_PERIOD_PX, MIN_SHARED = 2, 12, 3
 MIN_CONTESTED = 0.05  # below this, a rival is about other places, and is not worth probing
 
 
@@ -60,6 +61,21 @@ def _on_plane(context: Context, model: Planar, guesses: Matches) -> Matches:
     return replace(guesses[sound], points1=there, affines=affines[sound])
 
 
+def _shifted(model: Planar, outliers: Matches) -> tuple[Planar, Matches] | None:
+    """The plane moved by the step that most of its reliable outliers share, and those outliers.
+
+    In a pattern, they scatter over too many periods for any to be found as a rival.
+    """
+    others = most_reliable(outliers)[:MAX_COHERENT]
+    steps = (others.points1 - transform(model.matrix, others.points0)) @ [1, 1j]
+    alike = (np.abs(steps[:, None] - steps) < SAME_STEP_PX) & (np.abs(steps) > MIN_PERIOD_PX)
+    if not len(others) or (shared := alike[alike.sum(1).argmax()]).sum() < MIN_SHARED:
+        return None
+    step = steps[shared].mean()
+    shift = affine(np.eye(2), np.array([step.real, step.imag]))
+    return replace(model, left=shift @ model.left), others[shared]
+
+
 def most_reliable(matches: Matches) -> Matches:
     """Those that are at least half as good as the tenth best by their `qualities`, best first."""
     worth = qualities(matches)
@@ -90,6 +106,8 @@ def gather(context: Context, geometry: Geometry, pool: Matches, errors: np.ndarr
         theirs = pool[rival.errors(problem.weighed(pool, rival)) < INLIER_SIGMAS]
         if len(theirs):
             contrast = np.log((1.03 - probe(context, rival, theirs)[0]) / (1.03 - held))
+    if isinstance(model, Planar) and pattern and (twin := _shifted(model, pool[~fits])):
+        contrast = min(contrast, np.log((1.03 - probe(context, *twin)[0]) / (1.03 - held)))
     ratio = np.hypot(*sizes[0]) * typical_zoom(inliers) / np.hypot(*sizes[1])
     cells = cells_of(pool, *sizes, 1.5)[1]
     occupied = len(np.unique(cells[fits]))

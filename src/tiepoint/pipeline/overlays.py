@@ -15,6 +15,7 @@ MIN_DETAIL = 2.0  # grey levels
 MIN_MATCHES = 5
 STILL_SHARE = 0.3  # of the middle of the picture: more than any watermark covers
 EXACT_CORRELATION = 0.9
+_AROUND = np.ones((3, 3), np.uint8)
 
 
 def _cells(points: np.ndarray, image: Prepared) -> tuple[np.ndarray, np.ndarray]:
@@ -63,12 +64,16 @@ class Overlay:
     matches: Matches
 
     def covers(self, matches: Matches, first: Prepared, second: Prepared) -> np.ndarray:
-        """(N,): whether each match has both ends on the overlay, or stays in place as it does."""
+        """(N,): whether each match has both ends by the overlay, or stays in place as it does."""
         ends = (
             (matches.points0, self.matches.points0, first),
             (matches.points1, self.matches.points1, second),
         )
-        on = [_occupied(drawn, image)[_cells(points, image)] for points, drawn, image in ends]
+        # Ticks and labels that differ lie next to those that stay, and match each other.
+        on = [
+            cv2.dilate(_occupied(drawn, image).view(np.uint8), _AROUND)[_cells(points, image)] > 0
+            for points, drawn, image in ends
+        ]
         return (on[0] & on[1]) | anchored(matches, first, second)
 
 

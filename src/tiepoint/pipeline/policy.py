@@ -22,6 +22,7 @@ RIVAL_FACTOR, RIVAL_SUPPORT = 1.4, 4
 # Shares of the overlap that align. A symmetric scene seldom gives more against its mirror image
 # than the first; and than the second if it is flat, or if its inliers are under MIRROR_SHARE.
 MIRROR_AGREEMENT, SUSPECT_AGREEMENT, MIRROR_SHARE = 0.45, 0.85, 0.8
+REPEATS_SHARE = 0.88  # of aligned matches; repeats always leave an F with fewer inliers
 FIRM_SHARE = 0.5  # of aligned matches; with fewer inliers, another geometry may hide in the rest
 
 
@@ -65,6 +66,13 @@ def may_be_mirrored(alignment: Alignment, _: Matcher) -> bool:
     return context.problem.prior is None and (evidence.agreement < enough or not alignment.accepted)
 
 
+def may_be_flat(alignment: Alignment, _: Matcher) -> bool:
+    """Whether an F was chosen freely, and leaves as many matches unexplained as repeats do."""
+    geometry, free = alignment.geometry, alignment.context.problem.model == "auto"
+    chosen = free and geometry is not None and geometry.fit.model.name == "fundamental"
+    return chosen and alignment.verdict.evidence.share < REPEATS_SHARE
+
+
 def doubtful(alignment: Alignment, _: Matcher) -> bool:
     return alignment.verdict.confidence < NEARLY_SURE
 
@@ -103,7 +111,8 @@ def replaces(rival: Alignment, current: Alignment) -> bool:
     """Whether to go on with an alignment of other versions of the images."""
     theirs, ours = rival.verdict.evidence, current.verdict.evidence
     better = theirs.support > RIVAL_FACTOR * ours.support + RIVAL_SUPPORT
-    if rival.context.mirrored != current.context.mirrored and current.verdict.related > PROBABLE:
+    explained = current.verdict.related > PROBABLE or current.overlay is not None
+    if rival.context.mirrored != current.context.mirrored and explained:
         better &= attempts.mirror_aligns_more(rival, current)
     return better and rival.verdict.related > max(
         PROBABLE, min(current.verdict.related, NEARLY_SURE)
@@ -164,6 +173,8 @@ _SCALE_GAPS = Step(
 )
 _UPSCALED = Step("overlap_upscaled", partial(attempts.rematch, zoom=1.5), (may_overlap,))
 _MIRRORED = Step("mirrored", attempts.mirrored, (may_be_mirrored,))
+_FLATTENED = Step("flattened", attempts.flattened, (may_be_flat, may_overlap))
+_CHECKS = (_FLATTENED, _MIRRORED)
 _DEFAULT = (
     _PRIOR,
     _QUARTER_TURNS,
@@ -202,14 +213,17 @@ PRESETS = {
     "fast": Preset(
         (_PRIOR, _LOW, _QUARTER_TURNS, _REMATCH, _ROTATED, _SCALE_GAPS),
         (Stop(18, 0.3, confidence=0.7),),
-        (replace(_MIRRORED, when=(may_be_mirrored, doubtful)),),
+        (
+            _FLATTENED,
+            replace(_MIRRORED, when=(may_be_mirrored, doubtful)),
+        ),
     ),
     "default": Preset(
         _DEFAULT,
         (_PRECISE, _COVERED, _UNRIVALLED, Stop(60, 0.035, when=(slow_matcher,))),
-        (_MIRRORED,),
+        _CHECKS,
     ),
-    "best": Preset((*_DEFAULT, *_TILTS, _REMATCH, _UPSCALED), (Stop(200, 0.005),), (_MIRRORED,)),
+    "best": Preset((*_DEFAULT, *_TILTS, _REMATCH, _UPSCALED), (Stop(200, 0.005),), _CHECKS),
 }
 # For screening the pairs of a collection, of which most are easy or hopeless.
 SCREEN = Preset((Step("quick_rotations", attempts.quick_rotations),), (Stop(30, 0.15),))

@@ -31,7 +31,7 @@ from tiepoint.training.trials import Trial, draw_trial
 
 RIGHT_PX, FALSE_PX = 2.5, 5.0  # of a match; those in between take no part
 MATCHES_KEPT = 150  # of each batch that is assessed
-UNRELATED_WEIGHT = 4  # a collection holds far more unrelated pairs than can be simulated
+UNRELATED_WEIGHT = 6  # a collection holds far more unrelated pairs than can be simulated
 RIDGE = 2.0  # over the number of trials; chosen by cross-validation
 OTHER_OPTIONS = ({"method": "rootsift"}, {"method": "orb"}, {"filter": "ratio"}, {"preset": "fast"})
 

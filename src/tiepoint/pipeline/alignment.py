@@ -26,7 +26,7 @@ MIN_ANCHORS, ENOUGH_ANCHORS = 4, 400
 GUIDED_ROUNDS = 2
 MIN_REPORTED = 0.2  # the reliability of a tie point that only an epipolar line has checked
 OVERLAY_ODDS = 0.2  # of one scene: a shared graphic's repeated parts go on matching each other
-PLANAR_PX, PLANAR_MISSES = 2.0, 4.0  # a tie point's miss of a plane: px, or times the median
+PLANAR_PX, PLANAR_MISSES = 2.0, 6.0  # of a tie point from a plane: px, or lower quartiles
 TRUSTED_RELIABILITY = 0.6
 SCENE_AGREEMENT = 0.65  # of the textured places: more than any frame or watermark holds
 MIN_RELIABILITY = 0.4  # of a match that others are sought from
@@ -97,7 +97,7 @@ class Alignment:
         misses = np.hypot(
             *(transform(self.geometry.fit.model.matrix, plain.points0) - plain.points1).T
         )
-        usual = np.median(misses[self.inliers]) if self.inliers.any() else 0
+        usual = np.quantile(misses[self.inliers], 0.25) if self.inliers.any() else 0
         return misses <= max(PLANAR_PX, PLANAR_MISSES * usual)
 
     @property

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 # to. Every worker imports this package first.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Aligned",
     "AugmentedPair",

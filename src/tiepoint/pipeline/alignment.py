@@ -159,7 +159,7 @@ def judged(alignment: Alignment) -> Alignment:
     if alignment.geometry is None or (errors < INLIER_SIGMAS).sum() < MIN_MATCHES:
         return replace(alignment, verdict=Verdict())
     evidence = gather(context, alignment.geometry, alignment.pool, errors)
-    odds = 1 if alignment.overlay is None else OVERLAY_ODDS
+    odds = OVERLAY_ODDS if alignment.overlay and alignment.overlay.large else 1
     return replace(alignment, verdict=judge(evidence, context.weights, odds))
 
 

@@ -12,10 +12,9 @@ GRID = 14  # cells a side
 MARGIN = 2  # cells along each edge, where overlays and frames usually are
 CELL_PX = 12
 MIN_DETAIL = 2.0  # grey levels
-MIN_MATCHES = 5
+MIN_MATCHES, LARGE_MATCHES = 5, 15
 STILL_SHARE = 0.3  # of the middle of the picture: more than any watermark covers
 EXACT_CORRELATION = 0.9
-_AROUND = np.ones((3, 3), np.uint8)
 
 
 def _cells(points: np.ndarray, image: Prepared) -> tuple[np.ndarray, np.ndarray]:
@@ -63,6 +62,11 @@ class Overlay:
 
     matches: Matches
 
+    @property
+    def large(self) -> bool:
+        """Whether it is surely drawn. A few matches also stay in place at the far end of a road."""
+        return len(self.matches) >= LARGE_MATCHES
+
     def covers(self, matches: Matches, first: Prepared, second: Prepared) -> np.ndarray:
         """(N,): whether each match has both ends by the overlay, or stays in place as it does."""
         ends = (
@@ -70,8 +74,9 @@ class Overlay:
             (matches.points1, self.matches.points1, second),
         )
         # Ticks and labels that differ lie next to those that stay, and match each other.
+        around = np.ones((3, 3) if self.large else (1, 1), np.uint8)
         on = [
-            cv2.dilate(_occupied(drawn, image).view(np.uint8), _AROUND)[_cells(points, image)] > 0
+            cv2.dilate(_occupied(drawn, image).view(np.uint8), around)[_cells(points, image)] > 0
             for points, drawn, image in ends
         ]
         return (on[0] & on[1]) | anchored(matches, first, second)

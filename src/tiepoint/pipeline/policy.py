@@ -22,6 +22,7 @@ RIVAL_FACTOR, RIVAL_SUPPORT = 1.4, 4
 # Shares of the overlap that align. A symmetric scene seldom gives more against its mirror image
 # than the first; and than the second if it is flat, or if its inliers are under MIRROR_SHARE.
 MIRROR_AGREEMENT, SUSPECT_AGREEMENT, MIRROR_SHARE = 0.45, 0.85, 0.8
+CONTESTED_SHARE = 0.05  # of the support; less comes about by chance
 REPEATS_SHARE = 0.88  # of aligned matches; repeats always leave an F with fewer inliers
 FIRM_SHARE = 0.5  # of aligned matches; with fewer inliers, another geometry may hide in the rest
 
@@ -75,6 +76,11 @@ def may_be_flat(alignment: Alignment, _: Matcher) -> bool:
 
 def doubtful(alignment: Alignment, _: Matcher) -> bool:
     return alignment.verdict.confidence < NEARLY_SURE
+
+
+def contested(alignment: Alignment, _: Matcher) -> bool:
+    """Whether a rival has partners of its own. Growth cannot tell apart those that share all."""
+    return alignment.verdict.evidence.contested > CONTESTED_SHARE
 
 
 def cleaned(alignment: Alignment, _: Matcher) -> bool:
@@ -182,6 +188,7 @@ _DEFAULT = (
     _ROTATED,
     Step("uncleaned", attempts.uncleaned, (few_align, cleaned)),
     _SCALE_GAPS,
+    Step("other_surface", attempts.other_surface, (may_overlap,)),
     Step("reversed_contrast", attempts.reversed_contrast, (few_align,)),
     Step("slanted", attempts.slanted, (lost, overlap_doubtful)),
     Step(
@@ -189,12 +196,12 @@ _DEFAULT = (
         partial(attempts.scale_gaps, larger=1.8, smaller=(0.45, 0.25), limit=4096),
         (lost, overlap_doubtful),
     ),
-    Step("other_surface", attempts.other_surface, (may_overlap,)),
+    Step("other_surface", attempts.other_surface, (may_overlap, overlap_doubtful)),
     replace(_UPSCALED, when=(may_overlap, sharp)),
     Step("spot", attempts.quarter_turns, (noisy, may_overlap, overlap_unlikely), "spot"),
     Step("spot_rematch", attempts.rematch, (may_overlap, needs_second_opinion), "spot"),
     Step("rematch", attempts.rematch, (may_overlap,)),
-    Step("grown", attempts.grown, (may_overlap,)),
+    Step("grown", attempts.grown, (may_overlap, contested)),
 )
 _TILTS = tuple(
     Step("tilted", partial(attempts.tilted, tilt=tilt, directions=count, zoom=zoom), (lost,))

@@ -112,7 +112,7 @@ def _flat(
     ties = np.hstack([points, points])
     trial = Trial(kind, images, model, lambda a, b: np.hypot(*(a - b).T) / slack, ties)
     if rng.random() < _IN_PLACE.get(kind, 0):
-        zoom, cut = rng.choice([1, 1, rng.uniform(0.3, 1)]), rng.choice([0, 0, 25])
+        zoom, cut = float(rng.choice([1, 1, rng.uniform(0.3, 1)])), rng.choice([0, 0, 25])
         H = affine(zoom * np.eye(2), (zoom - 1) / 2 - cut)
         return _moved(trial, H, cv2.resize(images[1], None, None, zoom, zoom, 3)[cut:, cut:])
     tilt = np.exp(rng.exponential(0.45 if kind == "photo" else 0.12))

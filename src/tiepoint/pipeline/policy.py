@@ -23,6 +23,7 @@ RIVAL_FACTOR, RIVAL_SUPPORT = 1.4, 4
 # than the first; and than the second if it is flat, or if its inliers are under MIRROR_SHARE.
 MIRROR_AGREEMENT, SUSPECT_AGREEMENT, MIRROR_SHARE = 0.45, 0.85, 0.8
 CONTESTED_SHARE = 0.05  # of the support; less comes about by chance
+SECOND_OPINION = 0.8  # above this confidence, spot's coarser matches only cost precision
 REPEATS_SHARE = 0.88  # of aligned matches; repeats always leave an F with fewer inliers
 FIRM_SHARE = 0.5  # of aligned matches; with fewer inliers, another geometry may hide in the rest
 
@@ -110,7 +111,7 @@ def sharp(alignment: Alignment, matcher: Matcher) -> bool:
 
 def needs_second_opinion(alignment: Alignment, matcher: Matcher) -> bool:
     """Whether a matcher that needs no keypoints could confirm the answer, or find a rival."""
-    return noisy(alignment, matcher) or doubtful(alignment, matcher)
+    return noisy(alignment, matcher) or alignment.verdict.confidence < SECOND_OPINION
 
 
 def replaces(rival: Alignment, current: Alignment) -> bool:

@@ -57,7 +57,7 @@ for picture in pictures:
             for method in methods:
                 try:
                     error = np.linalg.norm(method(*pair) - transform(H, POINTS), axis=1).mean()
-                except (TypeError, cv2.error):  # no answer
+                except TypeError, cv2.error:  # no answer
                     error = np.inf
                 errors.setdefault(f"{name}, {method.__name__}", []).append(error)
 for name, values in errors.items():

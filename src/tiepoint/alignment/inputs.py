@@ -40,7 +40,7 @@ class Pool:
         self._recent: OrderedDict[Member, int] = OrderedDict()
         self._lock = threading.Lock()
 
-    def touch(self, member: "Member") -> None:
+    def touch(self, member: Member) -> None:
         with self._lock:
             if member in self._recent:
                 return self._recent.move_to_end(member)

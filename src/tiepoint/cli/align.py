@@ -94,7 +94,7 @@ def align(
     raise typer.Exit(0 if found else 1)
 
 
-def _summary(found: "Aligned") -> str:
+def _summary(found: Aligned) -> str:
     """The verdict, then the images and the links that need a look."""
     if not found:
         return f"No match: {found.reason}."

@@ -55,7 +55,7 @@ class Folder:
             summary = json.loads((self.path / "summary.json").read_bytes())
             names = sorted(name for group in summary["components"] for name in group)
             matched, tried = summary["matched"], summary["pairs"]
-        except (OSError, ValueError, KeyError, TypeError):
+        except OSError, ValueError, KeyError, TypeError:
             return
 
         def agrees(name: str) -> bool:
@@ -77,7 +77,7 @@ class Folder:
             try:
                 if agrees(name):
                     yield name
-            except (OSError, ValueError, KeyError, RuntimeError, csv.Error):
+            except OSError, ValueError, KeyError, RuntimeError, csv.Error:
                 continue
 
     def _database_facts(self, path: Path | None = None) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class Folder:
             return True
         try:
             return name == "database.db" and digest(self._database_facts()) in self.files[name]
-        except (RuntimeError, ValueError):
+        except RuntimeError, ValueError:
             return False
 
     def check(self, names: Iterable[str]) -> None:

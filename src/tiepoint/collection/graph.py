@@ -179,7 +179,7 @@ class Graph:
         """Whether the camera did not move in most of the matched pairs."""
         return bool(self.still[self.matched].sum() > self.matched.sum() / 2)
 
-    def select(self, images: Sequence[int]) -> "Graph":
+    def select(self, images: Sequence[int]) -> Graph:
         """With these images only, in this order, and the pairs between them that were tried."""
         numbers = np.full(len(self.photos), -1)
         numbers[list(images)] = range(len(images))

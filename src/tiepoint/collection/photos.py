@@ -34,7 +34,7 @@ class Photo:
     oblique: bool = True
 
     @classmethod
-    def at(cls, name: str, path: Path, mask: Path | None = None) -> "Photo":
+    def at(cls, name: str, path: Path, mask: Path | None = None) -> Photo:
         """Reads the files."""
         try:
             key = digest(*(file_digest(file) for file in (path, mask) if file))

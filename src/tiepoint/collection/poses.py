@@ -45,7 +45,7 @@ class Pose:
         q = np.roll(pycolmap.Rotation3d(self.R).quat, 1)
         return " ".join([self.name, *map(repr, [*q.tolist(), *self.t.tolist()])])
 
-    def error(self, truth: "Pose") -> tuple[float, float]:
+    def error(self, truth: Pose) -> tuple[float, float]:
         """The distance and the degrees between the cameras; infinite without a pose."""
         if self.R is None or truth.R is None:
             return np.inf, np.inf

@@ -38,7 +38,7 @@ def write_model(folder: Path, model: pycolmap.Reconstruction) -> None:
     whole = all((folder / f"{name}.bin").stat().st_size >= 8 + n for name, n in sizes.items())
     try:
         whole = whole and pycolmap.Reconstruction(folder).num_reg_images() == len(images)
-    except (ValueError, RuntimeError, IndexError):
+    except ValueError, RuntimeError, IndexError:
         whole = False
     if not whole:
         raise OSError("the model was cut short: is the disk full?")

@@ -128,7 +128,7 @@ def _altitude(exif: Exif) -> float | None:
     tags = exif.get_ifd(IFD.GPSInfo)
     try:
         metres = float(tags[GPS.GPSAltitude])
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         return None
     below = tags.get(GPS.GPSAltitudeRef) in (1, b"\1")
     return (-metres if below else metres) if np.isfinite(metres) else None

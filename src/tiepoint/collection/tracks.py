@@ -46,7 +46,7 @@ class Keypoints:
     tracks: np.ndarray
     scores: np.ndarray
 
-    def shared(self, other: "Keypoints") -> np.ndarray:
+    def shared(self, other: Keypoints) -> np.ndarray:
         """(M, 2) indices, into these and into `other`, of the tracks that both have."""
         _, ours, theirs = np.intersect1d(self.tracks, other.tracks, True, True)
         return np.column_stack([ours, theirs])

@@ -30,7 +30,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     try:
         config.CACHE_DIR = str(_private_folder())
         return compile_and_keep(function)
-    except (OSError, RuntimeError):
+    except OSError, RuntimeError:
         return numba.njit(**_OPTIONS)(function)
     finally:
         config.CACHE_DIR = before

@@ -21,7 +21,7 @@ class Prior:
         shifts = np.hypot(*(transform(self.H, matches.points0) - matches.points1).T)
         return (shifts <= self.max_shift + margin) | np.isinf(self.max_shift)
 
-    def transformed(self, first: np.ndarray, second: np.ndarray) -> "Prior":
+    def transformed(self, first: np.ndarray, second: np.ndarray) -> Prior:
         """In other coordinates, to which these affine 3×3 maps lead from each image."""
         H = second @ self.H @ np.linalg.inv(first)
         return Prior(H, self.max_shift * float(scales(second[:2, :2])))

@@ -31,7 +31,7 @@ class View:
         """Points (N, 2) and their local frames (N, 2, 2), from the view to the image."""
         return transform(self.to_image, points), self.to_image[:2, :2] @ frames
 
-    def turned(self, turns: int) -> "View":
+    def turned(self, turns: int) -> View:
         """Turned as by `np.rot90`."""
         linear = np.rint(turn(-turns * np.pi / 2))
         to_turned = affine(linear, -0.5 - (corners(self.size) @ linear.T).min(0))

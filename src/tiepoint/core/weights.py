@@ -38,7 +38,7 @@ class Weights:
         """A name for all the networks and the verdict that would be used, for keying caches."""
         return digest(sorted((Weights().manifest | self.manifest).items()))
 
-    def holding(self, name: str) -> "Weights":
+    def holding(self, name: str) -> Weights:
         """These weights if they have the file `name`, and otherwise the shipped ones.
 
         A network that is built on another takes both from the bundle that this returns.

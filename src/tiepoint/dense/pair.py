@@ -80,7 +80,7 @@ class Pair:
     tone_errors: np.ndarray
 
     @classmethod
-    def of(cls, first: Picture, second: Picture, weights: Weights, ties: Matches) -> "Pair":
+    def of(cls, first: Picture, second: Picture, weights: Weights, ties: Matches) -> Pair:
         """As the tie points say."""
         zoom = float(np.median(scales(ties.affines)))
         rough = cls(first, second, weights, zoom, np.eye(3, 4), np.zeros(3))

@@ -72,7 +72,7 @@ class Case:
 
     def mapped(
         self, side: int, A: np.ndarray, image: Image, roll: np.ndarray | None = None
-    ) -> "Case":
+    ) -> Case:
         """With one image replaced by `image`, its picture under the affine map `A`.
 
         For a pose, `A` must be the camera's `roll` (3, 3) about its axis, then a shift and a zoom.
@@ -93,7 +93,7 @@ class Case:
                 truth = replace(truth, camera0=camera, R=R @ roll.T)
         return Case((self.images[0], image) if side else (image, self.images[1]), truth)
 
-    def resized(self, side: int, factor: float) -> "Case":
+    def resized(self, side: int, factor: float) -> Case:
         """With one image about `factor` times as large."""
         image = self.images[side]
         size = np.maximum(np.rint(np.multiply(image.size, factor)), 1).astype(int)
@@ -110,7 +110,7 @@ class Case:
         )
         return self.mapped(side, affine(np.diag(scale), (scale - 1) / 2), Image(pixels, valid))
 
-    def rolled(self, side: int, degrees: float) -> "Case":
+    def rolled(self, side: int, degrees: float) -> Case:
         """With one camera turned about its axis, clockwise on screen, on a larger canvas."""
         camera, image = (self.truth.camera0, self.truth.camera1)[side], self.images[side]
         roll, K = affine(turn(np.radians(degrees))), camera.K if camera else np.eye(3)

@@ -32,7 +32,7 @@ class Maps:
     coarse: np.ndarray
     trust: np.ndarray
 
-    def turned(self, turns: int) -> "Maps":
+    def turned(self, turns: int) -> Maps:
         """As if the view had first been turned by `np.rot90(pixels, turns)`."""
         shifted = (
             np.roll(values, turns * values.shape[2] // 4, axis=2)

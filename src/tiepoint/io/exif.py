@@ -34,7 +34,7 @@ def exif_camera(exif: Exif, width: int, height: int) -> Camera | None:
     def number(tag: int) -> float:
         try:
             return float(tags.get(tag, 0))
-        except (TypeError, ValueError):  # a damaged tag must not make the picture unreadable
+        except TypeError, ValueError:  # a damaged tag must not make the picture unreadable
             return 0.0
 
     focal = number(Base.FocalLengthIn35mmFilm) * np.hypot(width, height) / FULL_FRAME_DIAGONAL_MM
@@ -82,7 +82,7 @@ def gps_position(exif: Exif) -> tuple[float, float] | None:
             * (-1 if tags.get(tag - 1) in ("S", "W") else 1)
             for tag in (GPS.GPSLatitude, GPS.GPSLongitude)
         )
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         return None
     # Cameras without a fix write zeros, or 0/0.
     return (latitude, longitude) if abs(latitude) + abs(longitude) > 0 else None

@@ -79,7 +79,7 @@ class Grid:
             return None
         return np.array(self.pixel_size[:2]) * (MICROMETRES[self.pixel_size[2]] / MICROMETRES[unit])
 
-    def regridded(self, size: tuple[int, int], to_old: np.ndarray) -> "Grid":
+    def regridded(self, size: tuple[int, int], to_old: np.ndarray) -> Grid:
         """The grid of `size` from whose pixels the affine 3×3 map `to_old` leads to these.
 
         RPCs follow a shift and a change of scale, and are dropped under any other map.

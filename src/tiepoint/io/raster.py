@@ -133,7 +133,7 @@ class Raster:
     position: tuple[float, float] | None = None
     orientation: int = 1
 
-    def __enter__(self) -> "Raster":
+    def __enter__(self) -> Raster:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -144,7 +144,7 @@ class Raster:
         """(width, height)"""
         return self.grid.size
 
-    def turned_upright(self) -> "Raster":
+    def turned_upright(self) -> Raster:
         """With the orientation in its EXIF tags applied."""
         if (orientation := orientation_of(self.content.exif)) == 1:
             return self

@@ -110,7 +110,7 @@ def _check_complete(path: Path) -> None:
             ends = np.concatenate([page.dataoffsets for page in file.pages]) + sizes
             file.filehandle.seek(file.pages.next_page_offset or 0)
             whole = not any(file.filehandle.read(file.tiff.offsetsize)) and sizes.all()
-    except (ValueError, struct.error):
+    except ValueError, struct.error:
         whole = False
     if not whole or ends.max() > path.stat().st_size:
         raise OSError("the file came out incomplete: is the disk full?")

@@ -42,7 +42,7 @@ class Proposals:
     distinct: np.ndarray
     features: Callable[[], tuple[Features, Features]] | None = None
 
-    def __getitem__(self, rows: np.ndarray) -> "Proposals":
+    def __getitem__(self, rows: np.ndarray) -> Proposals:
         return Proposals(self.matches[rows], self.mutual[rows], self.distinct[rows], self.features)
 
     @classmethod
@@ -62,7 +62,7 @@ class Matcher(Protocol):
         """Whether it copes with any turn and zoom by itself, so that searching them is useless."""
 
     @property
-    def view_selector(self) -> "Matcher | None":
+    def view_selector(self) -> Matcher | None:
         """A quicker matcher that picks the views for it, if it is too slow to try them all."""
 
     @property

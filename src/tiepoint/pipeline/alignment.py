@@ -51,7 +51,7 @@ class Alignment:
     verdict: Verdict = field(default_factory=Verdict)
     overlay: overlays.Overlay | None = None
     rematched: tuple[tuple[Matcher, float, np.ndarray], ...] = ()
-    members: Mapping[str, "Alignment"] = field(default_factory=dict)
+    members: Mapping[str, Alignment] = field(default_factory=dict)
     step: str = ""
     cameras_contradicted: bool = False
 

@@ -62,7 +62,7 @@ class Plan:
         """The members that hold one pair's matches, and so serve no other pair."""
         return [m.matcher for m in self.members if isinstance(m.matcher, FileMatcher)]
 
-    def without_files(self) -> "Plan":
+    def without_files(self) -> Plan:
         """Itself, for use on more than one pair of whole images."""
         if self.files:
             raise InputError(f"a file of matches, such as {self.files[0].path}, serves only match")

@@ -59,7 +59,7 @@ class Prepared:
             inside[inside] = self.image.valid[y, x].all(0)
         return inside
 
-    def negative(self) -> "Prepared":
+    def negative(self) -> Prepared:
         """With black and white swapped."""
 
         def compute() -> Prepared:
@@ -68,7 +68,7 @@ class Prepared:
 
         return self.keep("negative", compute)
 
-    def mirrored(self) -> "Prepared":
+    def mirrored(self) -> Prepared:
         """Flipped left to right."""
 
         def compute() -> Prepared:
@@ -78,7 +78,7 @@ class Prepared:
 
         return self.keep("mirrored", compute)
 
-    def uncleaned(self) -> "Prepared":
+    def uncleaned(self) -> Prepared:
         """With any impulses and stripes left in."""
         if self.noise.kind not in ("saltpepper", "stripes"):
             return self

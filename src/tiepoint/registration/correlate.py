@@ -25,7 +25,7 @@ class Detail:
     noise: float
 
     @classmethod
-    def of(cls, grey: np.ndarray) -> "Detail":
+    def of(cls, grey: np.ndarray) -> Detail:
         """Of (H, W) float32 values, which are NaN where unknown."""
         fine: np.ndarray = cv2.GaussianBlur(grey, (5, 5), FINE)
         if cv2.checkRange(fine)[0]:

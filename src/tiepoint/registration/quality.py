@@ -33,7 +33,7 @@ class Scenery:
     @classmethod
     def of(
         cls, images: Sequence[Prepared], to_rasters: Sequence[np.ndarray], matches: Matches
-    ) -> "Scenery":
+    ) -> Scenery:
         """From two overviews, their maps to the rasters, and the matches between those."""
         maps, to_maps = [], []
         for image, to_raster, points in zip(

@@ -40,14 +40,14 @@ class Cutout:
     image: Image
     to_raster: np.ndarray
 
-    def mirrored(self) -> "Cutout":
+    def mirrored(self) -> Cutout:
         """Flipped left to right."""
         pixels, valid = self.image.pixels, self.image.valid
         image = Image(cv2.flip(pixels, 1), None if valid is None else cv2.flip(valid, 1))
         flip = affine(np.diag([-1.0, 1]), np.array([self.image.size[0] - 1, 0]))
         return Cutout(image, self.to_raster @ flip)
 
-    def straightened(self, linear: np.ndarray) -> "Cutout":
+    def straightened(self, linear: np.ndarray) -> Cutout:
         """Resampled, in grey, under the 2×2 map `linear` from the raster's pixels."""
         pixels = self.image.pixels
         grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if pixels.ndim == 3 else pixels

@@ -127,7 +127,7 @@ class RenderedScenes(Sequence[PosedScene]):
         self.paths = paths
 
     @classmethod
-    def inside(cls, folder: Path) -> "RenderedScenes":
+    def inside(cls, folder: Path) -> RenderedScenes:
         """All those in a folder."""
         return cls(sorted(folder.glob("[0-9]*.npz")))
 

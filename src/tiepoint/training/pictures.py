@@ -55,7 +55,7 @@ class Pictures:
                 content = zlib.crc32(np.ascontiguousarray(values), content)
         return f"{content:08x}"
 
-    def split(self) -> tuple["Pictures", "Pictures"]:
+    def split(self) -> tuple[Pictures, Pictures]:
         """To train on, and to validate on. A kind with too few to spare any serves for both."""
 
         def parts(items: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:

@@ -57,7 +57,7 @@ class _Shown:
         return {"source": source, "box": [*low, *high - low]}
 
     def overlay(
-        self, other: "_Shown", warp: Callable[[np.ndarray], np.ndarray], step: int = 1
+        self, other: _Shown, warp: Callable[[np.ndarray], np.ndarray], step: int = 1
     ) -> Page:
         """`other` on this image's grid, under a map of (N, 2) pixels that is smooth over `step`."""
         width, height = self.size.tolist()
@@ -121,7 +121,7 @@ def match_page(
     return page
 
 
-def registration_page(found: "Registration", sources: Sequence[Source]) -> Page:
+def registration_page(found: Registration, sources: Sequence[Source]) -> Page:
     """What the page shows of a registration, or of its failure."""
     from tiepoint.io.images import open_raster
     from tiepoint.registration import windows
@@ -147,7 +147,7 @@ def registration_page(found: "Registration", sources: Sequence[Source]) -> Page:
 
 
 def _page(
-    found: "Result | Registration",
+    found: Result | Registration,
     summary: str,
     shown: Sequence[_Shown],
     roles: Sequence[str],

@@ -54,7 +54,7 @@ def summarize(result: Result) -> str:
     return "\n".join(lines)
 
 
-def summarize_registration(found: "Registration") -> str:
+def summarize_registration(found: Registration) -> str:
     """The verdict, then the quality."""
     if not found.ok:
         return f"No match: {found.reason}."
@@ -78,7 +78,7 @@ def summarize_registration(found: "Registration") -> str:
     return "\n".join(lines)
 
 
-def summarize_batch(summary: "Summary") -> str:
+def summarize_batch(summary: Summary) -> str:
     """The counts, the view graph's components, and any models."""
     groups = [group for group in summary.components if len(group) > 1]
     alone = [group[0] for group in summary.components if len(group) == 1]

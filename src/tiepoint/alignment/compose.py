@@ -75,7 +75,9 @@ def make_canvas(
         ).any()
         if projection == "cylinder" or (projection == "auto" and wide):
             sizes = np.array([members[k].size for k in placed])
-            turns = rays[placed] @ np.array(list(map(intrinsics, sizes, focals(rays[placed]))))
+            turns = rays[placed] @ np.array(
+                list(map(intrinsics, sizes, focals(rays[placed]), strict=True))
+            )
             canvas = replace(
                 canvas,
                 to_surface=_level(turns) @ rays,

@@ -152,7 +152,7 @@ def _generators(transforms: np.ndarray, sizes: np.ndarray, model: str) -> np.nda
     if model != "rotation":
         kinds, which = np.unique(sizes, axis=0, return_inverse=True)
         return np.array([conditioned(GENERATORS[model], s / 2, s.max() / 2) for s in kinds])[which]
-    frames = map(intrinsics, sizes, focals(transforms))
+    frames = map(intrinsics, sizes, focals(transforms), strict=True)
     ways = np.array([*_TURNS, np.diag([1.0, 1, 0])])
     return np.array([K @ ways @ np.linalg.inv(K) / K[0, 0] for K in frames])
 

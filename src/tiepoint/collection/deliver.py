@@ -48,7 +48,7 @@ def deliver(
     report: Progress,
 ) -> Summary:
     """Grow the tracks, and publish the database; and then any model."""
-    graph.facts = list(map(as_exported, graph.photos, graph.facts))
+    graph.facts = list(map(as_exported, graph.photos, graph.facts, strict=True))
     graph, earlier = _as_before(graph, asked, folder.run)
     tracks = grow_tracks(graph, asked.max_points, earlier, report)
     names, labels = [photo.name for photo in graph.photos], graph.labels()

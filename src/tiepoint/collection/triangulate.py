@@ -81,7 +81,7 @@ def triangulate(
     rows = np.flatnonzero(used & sound[tracks])
     rows = rows[np.argsort(tracks[rows], kind="stable")]
     images, indices = np.array(ids)[owners[rows]], rows - starts[owners[rows]]
-    elements = list(map(pycolmap.TrackElement, images.tolist(), indices.tolist()))
+    elements = list(map(pycolmap.TrackElement, images.tolist(), indices.tolist(), strict=True))
     ends = np.cumsum([0, *lengths[sound].astype(int)]).tolist()
     for point, start, end in zip(points[sound], ends, ends[1:], strict=False):
         model.add_point3D(point, pycolmap.Track(elements[start:end]))

@@ -72,7 +72,7 @@ def _neighbours(positions: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarr
 
 def _on_lattice(values: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
     """(2, H, W) `values`, interpolated at each pair of their columns `xs` and rows `ys`."""
-    (columns, across), (rows, down) = map(_neighbours, (xs, ys), values.shape[:0:-1])
+    (columns, across), (rows, down) = map(_neighbours, (xs, ys), values.shape[:0:-1], strict=True)
     part = values[:, :, columns.min() : columns.max() + 1]
     part = part[:, rows[0]] * down[0, :, None] + part[:, rows[1]] * down[1, :, None]
     before, after = (part.take(side, 2) for side in columns - columns.min())

@@ -228,7 +228,8 @@ def _afresh(
     if matcher.invariant:
         return quarter_turns(fresh, matcher)
     evidence = alignment.verdict.evidence
-    least = MIN_STRENGTH + max(evidence.support, STRENGTH_PER_CELL * evidence.aligned_cells)
+    support = min(evidence.support, evidence.aligned_cells)
+    least = MIN_STRENGTH + max(support, STRENGTH_PER_CELL * evidence.aligned_cells)
     return _best_of(fresh, matcher, _turned_views(context, degrees), SURVEY_KEYPOINTS, least)
 
 

@@ -24,6 +24,7 @@ RIVAL_FACTOR, RIVAL_SUPPORT = 1.4, 4
 MIRROR_AGREEMENT, SUSPECT_AGREEMENT, MIRROR_SHARE = 0.45, 0.85, 0.8
 CONTESTED_SHARE = 0.05  # of the support; less comes about by chance
 SECOND_OPINION = 0.8  # above this confidence, spot's coarser matches only cost precision
+CHANCE_NEARBY = 0.05  # of the places next to an inlier, so many align by chance
 REPEATS_SHARE = 0.88  # of aligned matches; repeats always leave an F with fewer inliers
 FIRM_SHARE = 0.5  # of aligned matches; with fewer inliers, another geometry may hide in the rest
 
@@ -57,7 +58,8 @@ def turn_unknown(alignment: Alignment, _: Matcher) -> bool:
 
 
 def few_align(alignment: Alignment, _: Matcher) -> bool:
-    return alignment.verdict.evidence.aligned_cells < LOCATED_CELLS
+    evidence = alignment.verdict.evidence
+    return evidence.aligned_cells < LOCATED_CELLS or evidence.nearby < CHANCE_NEARBY
 
 
 def may_be_mirrored(alignment: Alignment, _: Matcher) -> bool:

@@ -20,7 +20,7 @@ PICTURES = Pictures([picture(name)[:320, :400] for name in ("left", "astronaut",
 def test_a_classifier_learns_true_probabilities_and_keeps_its_signs():
     rng = np.random.default_rng(0)
     inputs = rng.normal(5, 2, (6000, 3))
-    chances = 1 / (1 + np.exp(4 - np.minimum(inputs[:, 0], inputs[:, 1])))
+    chances = 1 / (1 + np.exp(np.maximum(5 - inputs[:, :2], 0).sum(1) - 2))  # two reasons for doubt
     labels = rng.random(6000) < chances
     fitted = calibrate.fit_classifier(inputs, labels, np.ones(6000), 6, 1e-4, rising=3)
     assert np.abs(fitted(inputs) - chances).mean() < 0.03

@@ -212,7 +212,8 @@ def test_a_given_lens_is_used_and_a_wrong_camera_gives_no_model(run, tmp_path):
     status, out, _ = run("batch", *options, "--camera=600,600,239.5,239.5,0.4,0")
     assert (status, out.splitlines()[-1][:20]) == (0, "Model: 4 of 4 images")
     model = pycolmap.Reconstruction("out/sparse/0")
-    assert model.cameras[1].params.tolist() == [600, 240, 240, 0.4, 0]
+    assert model.cameras[1].model.name == "SIMPLE_RADIAL"
+    assert model.cameras[1].params.tolist() == [600, 240, 240, 0.4]
     found = [model.find_image_with_name(name).projection_center() for name in poses]
     assert misses(found, list(map(centre, poses.values()))).max() < 0.5
     status, out, _ = run("batch", *options, "--camera=1200,1200,479.5,479.5,0.4,0")

@@ -67,10 +67,11 @@ def test_an_average_has_rank_2_in_any_order_and_follows_its_weights(seed):
 
 
 def test_variance_falls_with_the_number_of_matches():
-    points = np.random.default_rng(0).uniform(0, 240, (800, 2))
+    # Well apart, since matches at one place count once.
+    points = np.random.default_rng(0).permutation(np.mgrid[0:240:20j, 0:240:20j].reshape(2, -1).T)
     problem = Problem("homography", (280, 240), (280, 240))
     few, many = (
-        estimate(matches_of(p, transform(H, p)), problem).fit for p in (points[:200], points)
+        estimate(matches_of(p, transform(H, p)), problem).fit for p in (points[:100], points)
     )
     assert variance(few, many.model) / variance(many, many.model) == pytest.approx(4, rel=0.25)
 

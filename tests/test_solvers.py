@@ -152,9 +152,9 @@ def test_a_mirror_image_does_not_hide_a_proper_map(name):
 
 def test_polish_follows_the_weights():
     points = np.random.default_rng(0).uniform(0, 700, (100, 2))
-    matches = matches_of(points, points + np.repeat([[0.0, 0], [1, 0]], 50, axis=0), sigma=30)
-    start = Planar.of("translation", affine(np.eye(2), 9.0), matches)
-    found = polish(start, matches, weights=np.repeat([50.0, 150], 50)).model
+    matches = matches_of(points, points + np.repeat([[0.0, 0], [1, 0]], 50, axis=0), sigma=4)
+    start = Planar.of("translation", affine(np.eye(2), 2.0), matches)
+    found = polish(start, replace(matches, reliabilities=np.repeat([50.0, 150], 50))).model
     assert found.matrix[:2, 2] == pytest.approx([0.75, 0], abs=0.05)
 
 
